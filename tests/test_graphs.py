@@ -13,6 +13,7 @@ from tests.graphs import (
     assert_well_made,
     error,
     in_onnxruntime,
+    in_true_fp16,
     noise,
     parse,
     save,
@@ -426,3 +427,30 @@ def test_a_forced_branch_that_breaks_does_not_undo_the_other_ties(emulated):
     save(text, zero=np.float32(0), one=np.float32(1), edge=np.float32(0.5))
     np.save("x.npy", np.float32([[0.50001, 2.0001, 1.5, 1.5]]))
     assert emulated("--inputs=x.npy")["verdict"] == "clean"
+
+
+def test_two_faults_that_meet_at_one_node_are_both_named(emulated):
+    text = """g (float[N, 64] x) => (float[N, 64] y) {
+        [far] angle = Add(x, offset)
+        [sine] wave = Sin(angle)
+        [shift] shifted = Add(wave, offset)
+        y = Sub(shifted, offset) }"""
+    save(text, offset=np.float32(3000))
+    assert [finding["node"] for finding in emulated()["findings"]] == ["far", "shift"]
+
+
+def test_a_nan_that_only_the_models_own_choice_brings_is_repaired(emulated):
+    """With the reference's side of the comparison, the Div would never see its zero."""
+    text = """g (float[N, 64] x) => (float[N, 64] y, float[N, 64] z) {
+        [far] angle = Add(x, offset)
+        [sine] z = Sin(angle)
+        [nudge] near = Mul(x, nearly_one)
+        [compare] above = Greater(x, near)
+        flag = Cast<to = 1>(above)
+        y = Div(flag, flag) }"""
+    save(text, offset=np.float32(3000), nearly_one=np.float32(0.99999))
+    x = 1.1 + np.abs(noise(2, 64))
+    np.savez("inputs.npz", x=x)
+    assert emulated("--inputs=inputs.npz")["verdict"] == "fixed"
+    got, _ = in_true_fp16(onnx.load("model.trtbisect/mixed.onnx"), {"x": x})
+    assert np.array_equal(got, np.ones_like(x))

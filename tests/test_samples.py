@@ -250,3 +250,27 @@ def test_samples_are_stretched_to_the_profiles_other_axes():
     feeds = feeds_for(inputs=given, min_shapes="input_ids:1x2", max_shapes="input_ids:1x5")
     assert [feed["input_ids"][0].tolist() for feed in feeds] == [[5, 6, 7], [5, 6], [5, 6, 7, 5, 6]]
     assert feeds[-1]["attention_mask"].tolist() == [[1, 1, 0, 1, 1]]
+
+
+def test_generated_audio_has_a_voice_with_pauses():
+    save("g (float[N, 16000] audio) => (float[N, 16000] y) { y = Abs(audio) }")
+    voice = feeds_for()[-1]["audio"][0]
+    loudness = voice.reshape(5, -1).std(1)
+    assert loudness[2] == 0 < min(loudness[1], loudness[3])
+    spectrum = np.abs(np.fft.rfft(voice))
+    assert np.sum(spectrum[:2500] ** 2) > 0.95 * np.sum(spectrum**2)
+    assert 0.5 < np.abs(voice).max() <= 1
+
+
+def test_a_voice_speaks_a_short_text_at_its_usual_speed():
+    text = """g (int64[1, T] ids, float[1] speed, float[1] volume) => (float[?] y) {
+        durations = Gather(table, ids)
+        paced = Div(durations, speed)
+        frames = Ceil(paced)
+        total = ReduceSum<keepdims = 0>(frames)
+        time = Range(zero, total, one)
+        y = Mul(time, volume) }"""
+    save(text, table=np.abs(noise(50)), zero=np.float32(0), one=np.float32(1))
+    feeds = feeds_for()
+    assert {(feed["speed"].item(), feed["ids"].shape) for feed in feeds} == {(1, (1, 16))}
+    assert len({feed["volume"].item() for feed in feeds}) > 1

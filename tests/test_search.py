@@ -137,15 +137,19 @@ def test_hints_and_repeated_blocks_save_trials():
     assert statistics.mean(trial_counts(families, kin=blocks(50))) <= 9.5
 
 
-def repaired(errors, costly=(), suspects=()):
+def repaired(errors, costly=(), suspects=(), max_trials=500, tried=None, **more):
     """Each unpinned node adds its share of the tolerance to the error."""
     cheap = sorted(errors.keys() - set(costly), key=lambda name: (-errors[name], name))
-    candidates = Candidates(cheap, cheap, list(costly), frozenset(suspects), lambda name: ())
+    candidates = Candidates(
+        cheap, cheap, list(costly), frozenset(suspects), lambda name: (), **more
+    )
+    tried = set() if tried is None else tried
 
     def meets(pins, share):
+        tried.add(pins)
         return sum(error for name, error in errors.items() if name not in pins) <= share
 
-    return repair(frozenset(), candidates, meets, max_trials=500)
+    return repair(frozenset(), candidates, meets, max_trials)
 
 
 def test_a_repair_aims_below_the_tolerance():
@@ -161,3 +165,17 @@ def test_the_aim_is_not_worth_a_matrix_pin():
 def test_a_guilty_matrix_is_pinned_alone():
     errors = {"a": 0.01, "conv": 0.01, "matmul": 5}
     assert repaired(errors, costly=["conv", "matmul"]).pins == {"matmul"}
+
+
+def test_the_aim_is_worth_a_suspect_matrix_node_that_does_next_to_no_work():
+    errors, suspects = {"a": 9, "matmul": 0.4}, ["a", "matmul"]
+    result = repaired(errors, ["matmul"], suspects, light=frozenset({"matmul"}))
+    assert (result.pins, result.share) == ({"a", "matmul"}, AIM)
+
+
+def test_slow_trials_drop_a_harmless_fault_whole_and_do_not_retry_every_suspect():
+    guilty, harmless = (frozenset(f"{kind}{n}" for n in range(40)) for kind in "gh")
+    errors, tried = dict.fromkeys(guilty, 5) | dict.fromkeys(harmless, 0), set()
+    result = repaired(errors, (), errors, max_trials=1, tried=tried, faults=[guilty, harmless])
+    assert (result.pins, result.minimal) == (guilty, False)
+    assert len(tried) <= 8

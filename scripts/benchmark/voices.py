@@ -10,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from trtbisect.analysis.judge import magnitude_spectra
 from trtbisect.analysis.reference import Case
+from trtbisect.analysis.sound import band_spectra, magnitude_spectra
 from trtbisect.backends.emulate import Emulation
 from trtbisect.backends.protocol import RunFailure
 from trtbisect.core.arrays import Array
 from trtbisect.core.score import Score
 from trtbisect.graph.model import Model, Node
+from trtbisect.runtime.ties import phases
 
 VOICES = frozenset({"piper-ljspeech", "kokoro"})
 RULE = (
     "A voice gets the reference's noise. Its durations are judged before they are rounded, and "
-    "then replaced by the reference's. Its waveform is judged by its magnitude spectra."
+    "then replaced by the reference's. Its waveform is judged by its magnitude spectra. A vocoder "
+    "with an oscillator gets the reference's phase for that, if its pitch is within five cents, "
+    "and must also pass on its own phase by 24 critical bands."
 )
 
 
@@ -41,15 +44,20 @@ def score_voice(converted: Model, original: Model, case: Case) -> Score:
     job, rounding = replace(case.job, choices=None), _rounding(original)
     timing = Emulation(original, [*rounding.inputs, *rounding.outputs], math.inf)
     durations, frames = next(timing.run([job])).values()
+    paced, in_phase = _Paced(converted, frames), phases((case.job.choices or dict)())
     try:
-        got_durations, heard = next(_Paced(converted, frames).run([job])).values()
+        got_durations, heard = next(paced.run([job])).values()
+        aligned = heard
+        if in_phase:
+            _, aligned = next(paced.run([replace(job, choices=lambda: in_phase)])).values()
     except RunFailure as failure:
         return Score(math.inf, problem=str(failure))
     expected = case.expected()[original.graph.outputs[0]]
     return Score.worst(
         [
             _score("durations", got_durations, durations),
-            _score("spectra", magnitude_spectra(heard), magnitude_spectra(expected)),
+            _score("spectra", magnitude_spectra(aligned), magnitude_spectra(expected)),
+            _score("bands", band_spectra(heard), band_spectra(expected)),
         ]
     )
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtbisect.analysis.judge import Judge, rows_of
+from trtbisect.analysis.judge import Judge, is_vocoded, rows_of
 from trtbisect.analysis.reference import Case
+from trtbisect.analysis.sound import band_spectra
 from trtbisect.analysis.subject import Subject
 from trtbisect.analysis.targets import Target
-from trtbisect.core.arrays import Array, Arrays, Extent
+from trtbisect.core.arrays import Array, Arrays, Extent, relative_error
 from trtbisect.core.score import Score
 from trtbisect.core.store import Stored
 from trtbisect.runtime.ties import regret
@@ -39,8 +40,8 @@ class EngineJudge:
 
     @property
     def sees_everything(self) -> bool:
-        """False if noise or a selection could hide a fault from the outputs."""
-        return not any(target.selected or target.name in self._noisy for target in self._targets)
+        """False if noise, a selection or a drifting phase could hide a fault from the outputs."""
+        return not any(t.selected or t.drifting or t.name in self._noisy for t in self._targets)
 
     @property
     def deterministic(self) -> bool:
@@ -73,7 +74,11 @@ class EngineJudge:
         if got.size == wanted.size == 1:
             got = got.reshape(wanted.shape)  # Engines give scalars a shape.
         direct = self._judge.score_target(target, got, wanted, batch)
-        if direct.error <= tolerance / 5 or not target.selected or direct.has_nan:
+        if direct.error <= tolerance / 5 or direct.has_nan:
+            return direct
+        if is_vocoded(wanted, target, batch) and (heard := _heard(target, got, wanted, batch)):
+            return min(direct, heard, key=lambda score: score.error)
+        if not target.selected:
             return direct
         error = self._ranking_error(name, got, wanted, expected)
         if error is None and got.ndim == wanted.ndim > 0:
@@ -124,6 +129,7 @@ class EngineJudge:
             name = target.name
             if (
                 target.selected
+                or target.drifting
                 or name not in first
                 or len(rows_of(first[name], target, cases[0].sample.batch)) < 2
             ):
@@ -136,3 +142,16 @@ class EngineJudge:
                 problem = f"a row changes by {in_engine:.0%} with its place or neighbours"
                 return Score(math.inf, tensor=name, sample=cases[1].sample.label, problem=problem)
         return Score()
+
+
+def _heard(target: Target, got: Array, wanted: Array, batch: int | None) -> Score | None:
+    """A vocoder's sound by its critical bands. None if it cannot be compared."""
+    sides = rows_of(got, target, batch), rows_of(wanted, target, batch)
+    if len(sides[0]) != len(sides[1]) or not np.isfinite(got).all():
+        return None
+    if got.shape != wanted.shape:
+        # A duration was rounded the other way, which moves all that follows.
+        near = target.selected and abs(got.size - wanted.size) <= _SWAPPED_SHARE * wanted.size
+        return Score() if near else None
+    errors = (relative_error(*map(band_spectra, pair)) for pair in zip(*sides, strict=True))
+    return Score(max(errors), tensor=target.name)

@@ -1,6 +1,6 @@
 """A reason to pin some nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from trtbisect.core.findings import Cause, Finding
@@ -23,13 +23,17 @@ def all_pins(evidence: Iterable[Evidence]) -> Pins:
     return frozenset().union(*(item.pins for item in evidence))
 
 
-def connected(evidence: Iterable[Evidence]) -> list[list[Evidence]]:
-    """In groups that share pins, directly or through each other."""
-    groups: dict[Pins, list[Evidence]] = {}
+def connected(
+    evidence: Iterable[Evidence],
+    links: Callable[[Evidence], frozenset[Hashable]] = lambda item: item.pins,
+) -> list[list[Evidence]]:
+    """In groups that share links, directly or through each other."""
+    groups: dict[frozenset[Hashable], list[Evidence]] = {}
     for item in evidence:
-        touched = [pins for pins in groups if pins & item.pins]
-        members = [member for pins in touched for member in groups.pop(pins)]
-        groups[item.pins.union(*touched)] = [*members, item]
+        own = links(item)
+        touched = [others for others in groups if others & own]
+        members = [member for others in touched for member in groups.pop(others)]
+        groups[own.union(*touched)] = [*members, item]
     return list(groups.values())
 
 

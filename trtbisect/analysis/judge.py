@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trtbisect.analysis.sound import is_signal, is_waveform, magnitude_spectra
 from trtbisect.analysis.targets import Target
 from trtbisect.core.arrays import Array, Arrays, Extent, chunks, shape_text, sum_of_squares
 from trtbisect.core.precision import Precision
 from trtbisect.core.score import Score
 
 _UNIT_SLACK = 1e-6
-_WINDOW = 1024
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Judge:
             centre = expected.mean(target.ranked_along, keepdims=True)
             if expected.shape[target.ranked_along] > 1:
                 return Score(_error(got - centre, expected - centre, floor))
-        if target.noisy and target.delivered and _is_waveform(expected):
+        if target.noisy and target.delivered and is_waveform(expected):
             spectra = magnitude_spectra(got), magnitude_spectra(expected)
             return Score(min(_error(got, expected, floor), _error(*spectra, floor)))
         pools = _pools(expected) if target.delivered or target.probability else ()
@@ -114,19 +114,9 @@ def rows_of(array: Array, target: Target, batch: int | None) -> list[Array]:
     return [array]
 
 
-def _is_waveform(row: Array) -> bool:
-    if row.size < 4 * _WINDOW or row.size != max(row.shape):
-        return False
-    signal = row.reshape(-1)
-    # Sound changes little from one sample to the next, unlike a list of scores.
-    return bool(np.std(np.diff(signal)) < np.std(signal))
-
-
-def magnitude_spectra(waveform: Array) -> Array:
-    """A vocoder integrates its pitch, so a tiny error shifts the phase, which nobody can hear."""
-    padded = np.pad(waveform.reshape(-1), _WINDOW)
-    frames = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[:: _WINDOW // 4]
-    return np.abs(np.fft.rfft(frames * np.hanning(_WINDOW)))
+def is_vocoded(array: Array, target: Target, batch: int | None) -> bool:
+    """Sound made from an oscillator, whose phase nobody can hear."""
+    return target.drifting and all(map(is_signal, rows_of(array, target, batch)))
 
 
 def _finite_squares(array: Array) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from trtbisect.analysis.lockstep import Lockstep, Reading
+from trtbisect.analysis.lockstep import Abreast, Lockstep, Reading
 from trtbisect.analysis.reference import Case
 from trtbisect.analysis.subject import Subject
 from trtbisect.core.arrays import Extent
@@ -13,12 +13,13 @@ from trtbisect.core.results import Layer
 
 
 def emulated_readings(
-    subject: Subject, cases: Iterable[Case], pins: Pins, absorbed: Collection[str]
-) -> dict[str, Reading]:
-    lockstep = Lockstep(subject, pins, absorbed)
+    subject: Subject, cases: Iterable[Case], plans: Iterable[Pins], absorbed: Collection[str]
+) -> dict[Pins, dict[str, Reading]]:
+    variants = {pins: Lockstep(subject, pins, absorbed) for pins in plans}
+    walker = Abreast(list(variants.values()))
     for case in cases:
-        lockstep.run(case)
-    return lockstep.readings
+        walker.walk(case.sample.load(), case.job.seed)
+    return {pins: variant.readings for pins, variant in variants.items()}
 
 
 def layer_table(

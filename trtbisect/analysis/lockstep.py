@@ -4,7 +4,7 @@ Both sides take the reference's decisions, so their tensors always correspond.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,11 +90,13 @@ class Lockstep(Walker[Pair]):
         return Pair(next(sides), next(sides), value.error)
 
     def apply(self, node: Node, inputs: list[Any]) -> list[Any]:
+        return self.follow(node, inputs, self.kernels.run(node, _references(inputs)))
+
+    def follow(self, node: Node, inputs: list[Any], expected: list[Any]) -> list[Pair]:
+        """The mixed side's step, given the reference's results."""
         self._step += 1
-        references = [pair.reference if pair else None for pair in inputs]
-        expected = self.kernels.run(node, references)
         lowered = self._converter.lowered(node, self._pins)
-        results = self._mixed_results(node, inputs, references, expected, lowered)
+        results = self._mixed_results(node, inputs, _references(inputs), expected, lowered)
         incoming = max((pair.error for pair in inputs if pair), default=0.0)
         outputs = []
         for name, reference, result in zip(node.outputs, expected, results, strict=True):
@@ -157,6 +159,33 @@ class Lockstep(Walker[Pair]):
             self.jumps.setdefault(node.name, Jump(node, self._step, pair.error))
             return Pair(pair.reference, pair.reference)
         return pair if floating else Pair(pair.reference, pair.reference)
+
+
+class Abreast(Walker[Sequence[Pair]]):
+    """Several variants beside one run of the reference."""
+
+    def __init__(self, variants: Sequence[Lockstep]) -> None:
+        super().__init__(variants[0].model)
+        self._variants = variants
+
+    def wrap(self, name: str, array: Array) -> Sequence[Pair]:
+        return [variant.wrap(name, array) for variant in self._variants]
+
+    def unwrap(self, value: Sequence[Pair]) -> Any:
+        return value[0].reference
+
+    def part(self, name: str, value: Sequence[Pair], axis: int, index: int) -> Sequence[Pair]:
+        return [self._variants[0].part(name, pair, axis, index) for pair in value]
+
+    def apply(self, node: Node, inputs: list[Any]) -> list[Any]:
+        sides = [[value and value[n] for value in inputs] for n in range(len(self._variants))]
+        expected = self.kernels.run(node, _references(sides[0]))
+        steps = zip(self._variants, sides, strict=True)
+        return list(zip(*(each.follow(node, side, expected) for each, side in steps), strict=True))
+
+
+def _references(pairs: Sequence[Pair | None]) -> list[Any]:
+    return [pair.reference if pair else None for pair in pairs]
 
 
 def discrepancy(got: Array, reference: Array) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbisect.analysis.evidence import Evidence
-from trtbisect.analysis.judge import Judge
+from trtbisect.analysis.judge import Judge, is_vocoded
 from trtbisect.analysis.overflow import overflow_evidence
 from trtbisect.analysis.shape_faults import check_batch_survives, explain_failure
 from trtbisect.analysis.subject import Subject
@@ -14,6 +14,7 @@ from trtbisect.backends.protocol import Job
 from trtbisect.core.progress import Progress
 from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.runtime.kernels import KernelError
+from trtbisect.runtime.ties import phases
 from trtbisect.samples.sample import Sample
 
 
@@ -47,8 +48,15 @@ class Reference:
             raise explain_failure(error, sample, self._subject) from error
         check_batch_survives(surveyed.results, sample, self._subject)
         self.judge.learn(surveyed.results, sample.batch)
-        choices = self._store.keep(surveyed.choices) if surveyed.choices else None
-        job = Job(sample.load, seed, surveyed.iterations, choices)
+        phase_matters = any(
+            not is_vocoded(surveyed.results[target.name], target, sample.batch)
+            for target in self._subject.targets
+            if target.drifting and target.delivered
+        )
+        unwanted = phases(surveyed.choices) if phase_matters else {}
+        choices = {key: array for key, array in surveyed.choices.items() if key not in unwanted}
+        stored = self._store.keep(choices) if choices else None
+        job = Job(sample.load, seed, surveyed.iterations, stored)
         return Case(sample, self._store.keep(surveyed.results), job)
 
     def overflows(self) -> list[Evidence]:

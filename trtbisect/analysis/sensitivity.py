@@ -5,12 +5,12 @@ tensor shortly before the jump is rounded alone, with everything else exact, to 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from trtbisect.analysis.evidence import Evidence, blame, pins_around
+from trtbisect.analysis.evidence import Evidence, blame, connected, pins_around
 from trtbisect.analysis.lockstep import Jump, Lockstep, discrepancy
 from trtbisect.analysis.reference import Case
 from trtbisect.analysis.subject import Subject
@@ -44,6 +44,17 @@ def find_suspects(
     tracer = _Tracer(subject, worst, pins, threshold)
     tracer.walk(case.sample.load(), case.job.seed)
     return tracer.suspects, lockstep
+
+
+def faults_among(suspects: Sequence[Suspect], pins: Pins) -> list[list[Evidence]]:
+    """What `pins` address, by fault. Two jumps are one fault if one tensor lies behind both."""
+    jump_of = {item: index for index, suspect in enumerate(suspects) for item in suspect}
+
+    def links(item: Evidence) -> frozenset[Hashable]:
+        tensor = item.finding and item.finding.details["tensor"]
+        return frozenset([tensor, *((jump_of[item], pin) for pin in item.pins)])
+
+    return connected((item for item in jump_of if item.pins <= pins), links)
 
 
 def origin_among(group: Sequence[Evidence], flow: Flow) -> Finding:

@@ -28,6 +28,7 @@ class Target:
     ranked_along: int | None = None
     """The axis along which a ranking reads it. Only differences along that axis matter."""
     noisy: bool = False
+    drifting: bool = False
 
 
 def find_targets(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> list[Target]:
@@ -63,6 +64,7 @@ def find_targets(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> l
             not (dynamic_batch and inferred_fixed),
             None if name in delivered else axes.get(name),
             name in flow.noisy,
+            name in flow.drifting,
         )
 
     names = dict.fromkeys([*delivered, *feeding])

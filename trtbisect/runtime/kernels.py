@@ -18,7 +18,9 @@ from trtbisect.graph import ops
 from trtbisect.graph.model import FLOAT, Model, Node, ValueType
 from trtbisect.graph.retype import retyped
 
-_THREADED = ops.MATRIX | {"Softmax", "Erf", "Gelu", "Tanh", "Pow", "Resize", "MaxPool", "STFT"}
+_THREADED = ops.MATRIX | {
+    *("Softmax", "Erf", "Gelu", "Tanh", "Sin", "Cos", "Pow", "Resize", "MaxPool", "STFT"),
+}
 _FULLY_SUPPORTED_OPSET = 21
 _LACKING = re.compile(
     "NOT_IMPLEMENTED|No Op registered|not a registered|released onnx opset|not supported"

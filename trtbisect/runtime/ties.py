@@ -2,7 +2,7 @@
 
 A TopK that swaps two equal scores changes its output wholly, yet nothing is wrong. So the
 reference's choices are recorded, and a candidate can be made to follow them, but only where its
-own choice was a near miss.
+own choice was a near miss. A vocoder's phase is such a choice too, if its pitch is nearly right.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ from trtbisect.graph.model import Node
 
 _BY_SCORE = frozenset({"TopK", "ArgMax", "ArgMin"})
 _STEPS = ops.ROUNDINGS | {"Cast"}
-DECISIONS = ops.RANKINGS | ops.COMPARISONS | _STEPS | {"Sign", "Bernoulli", "MaxPool"}
+DECISIONS = ops.RANKINGS | ops.COMPARISONS | _STEPS | {"Sign", "Bernoulli", "MaxPool", "CumSum"}
 
 _BAND = 0.02
 _WIDEST_STEP_BAND = 0.1
@@ -27,7 +27,9 @@ _NEAR_MISS = 0.05
 _MOST_FLIPS = 0.03
 # Past this, rounding to a whole number runs short of digits, and a flip is a real fault.
 _ROUNDING_LIMIT = 256
-_PARTS = ("result", "scores", "boxes", "places", "lengths")
+# Five cents, the least change of pitch that a listener notices.
+_SAME_PITCH = 0.003
+_PARTS = ("result", "scores", "boxes", "places", "lengths", "pitch", "phase")
 
 
 def choice(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], flow: Flow) -> Arrays:
@@ -37,6 +39,9 @@ def choice(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], flow: Flow
     data, result = inputs[0], outputs[-1]
     if not is_fp32(data) or result is None or not result.size:
         return {}
+    if node.op == "CumSum":
+        oscillates = node.name in flow.oscillators and not _whole(data).all()
+        return {"phase": result, "pitch": data} if oscillates else {}
     if node.op in _BY_SCORE:
         return {"result": result, "scores": data}
     if node.op == "NonMaxSuppression":
@@ -84,6 +89,8 @@ def following(chosen: Arrays, node: Node, inputs: Sequence[Any], outputs: list[A
     """A candidate's outputs, with the reference's choice in place of a near miss of its own."""
     if not chosen:
         return outputs
+    if "pitch" in chosen:
+        return [chosen["phase"]] if _same_pitch(widen(inputs[0]), chosen["pitch"]) else outputs
     own, result = widen(outputs[-1]), chosen.get("result", chosen.get("lengths"))
     assert result is not None
     if "scores" in chosen:
@@ -103,6 +110,16 @@ def following(chosen: Arrays, node: Node, inputs: Sequence[Any], outputs: list[A
         result = settled
     few = own.shape == result.shape and np.sum(own != result) <= max(2, _MOST_FLIPS * own.size)
     return [*outputs[:-1], result] if few else outputs
+
+
+def _same_pitch(got: Array, wanted: Array) -> bool:
+    if got.shape != wanted.shape:
+        return False
+    error = got - wanted
+    if np.abs(wanted).max() <= 1:
+        # In turns per step, a pitch just below zero wraps round to a whole turn.
+        error, wanted = error - np.rint(error), wanted - np.rint(wanted)
+    return bool(np.linalg.norm(error) <= _SAME_PITCH * np.linalg.norm(wanted))
 
 
 def _picked(node: Node, scores: Array, indices: Array) -> Array:
@@ -142,6 +159,11 @@ def whole_results(choices: Arrays) -> Arrays:
         for key, array in choices.items()
         if "places " + key.partition(" ")[2] not in choices
     }
+
+
+def phases(choices: Arrays) -> Arrays:
+    """The choices of oscillators."""
+    return {key: array for key, array in choices.items() if key.startswith(("pitch ", "phase "))}
 
 
 class Choices:

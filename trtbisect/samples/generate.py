@@ -1,7 +1,8 @@
 """Generate inputs that the graph can accept.
 
 Rows take turns: noise, a tone that ends in silence, noise that ends in silence, and a tone.
-Noise alone hides faults that only silence or padding brings out.
+Noise alone hides faults that only silence or padding brings out. Audio gets syllables in place of
+the last tone, since speech models reach their largest values on a voice.
 """
 
 import itertools
@@ -26,6 +27,11 @@ _END_OF_TEXT = (0, 1, 1, 2)
 _IS_TONE = (False, True, False, True)
 # No recording is purer than this, and a perfect tone would make a fault of every rounding.
 _NOISE_FLOOR = 0.03
+_SPOKEN_TURN = 3
+# In samples, and turns per sample, at 16 kHz.
+_SYLLABLE = 3200
+_PITCHES, _FORMANTS = (0.007, 0.013), ((0.02, 0.05), (0.06, 0.14))
+_HARMONICS = 24
 _DATA = (Kind.DATA, Kind.AUDIO)
 
 
@@ -111,6 +117,9 @@ class Generator:
             row = np.broadcast_to(np.arange(shape[-1]) if shape else 0, shape)
         elif role.kind is Kind.MASK:
             row = _with_silence(np.ones(shape), len(shape) - 1, _TOKENS_FILLED[turn])
+        elif role.kind is Kind.AUDIO and turn == _SPOKEN_TURN and math.prod(shape) > 1:
+            middle, swing = (role.high + role.low) / 2, (role.high - role.low) / 2
+            row = middle + swing * _syllables(self._random, math.prod(shape)).reshape(shape)
         elif role.kind in _DATA:
             row = self._signal(role, shape, turn)
             row = row if spec.dtype.kind == "f" else np.rint(row)
@@ -145,6 +154,21 @@ class Generator:
         elif len(shape) == 2 and min(shape) >= 4:
             axis = 1 - axis  # Either axis may be time, so each gets a turn.
         return _with_silence(role.low + (role.high - role.low) * unit, axis, _FILLED[turn])
+
+
+def _syllables(random: np.random.Generator, length: int) -> Array:
+    """Vowels in -1..1 with a falling pitch, each third one left out as a pause."""
+    size = min(length, _SYLLABLE)
+    parts = np.zeros((math.ceil(length / size), size))
+    for part in (part for index, part in enumerate(parts) if index % 3 != 2):
+        pitch = random.uniform(*_PITCHES) * np.linspace(1.1, 0.9, size)
+        orders = np.arange(1, _HARMONICS + 1)[:, None]
+        peaks = (random.uniform(*band) for band in _FORMANTS)
+        gain = sum(1 / (1 + ((orders * pitch - peak) / _PITCHES[0]) ** 2) for peak in peaks)
+        vowel = np.sum(gain / orders * np.sin(2 * np.pi * orders * np.cumsum(pitch)), 0)
+        noisy = vowel / np.abs(vowel).max() + _NOISE_FLOOR * random.uniform(-1, 1, size)
+        part[:] = noisy * np.hanning(size + 2)[1:-1] ** 0.5
+    return parts.reshape(-1)[:length]
 
 
 def _with_silence(row: Array, axis: int, filled: float) -> Array:

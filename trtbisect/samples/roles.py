@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow
+from trtbisect.graph.flow import Flow, reads_values
 from trtbisect.samples.inputs import InputSpec
 
 
@@ -31,6 +31,7 @@ AUDIO_NAME = re.compile("(?i)audio|wav|pcm|speech|input_values")
 _SAMPLE_RATE = re.compile(r"sr|sampl\w*rate")
 _LONGEST = 1 << 30
 _AUDIO_FROM = 4096
+_MOST_SETTINGS = 4
 _KEEPS_VALUES = ops.LAYOUT | {"Cast", "Expand", "Concat", "Tile", "Where", "Pad", "Clip"}
 
 
@@ -41,6 +42,8 @@ def role_of(spec: InputSpec, flow: Flow) -> Role:
     choices = _choices(spec, flow)
     if choices is not None and (spec.dtype.kind != "f" or choices.kind is Kind.IDS):
         return Role(Kind.POSITIONS, 0, choices.high) if "position" in name else choices
+    if spec.dtype.kind == "f" and _sets_a_pace(spec, flow):
+        return Role(Kind.SETTING, 1, 1)
     if spec.dtype.kind == "f":
         return Role(Kind.AUDIO, -1, 1) if _sounds_like_audio(spec, flow) else Role(Kind.DATA)
     if "position" in name:
@@ -54,6 +57,15 @@ def role_of(spec: InputSpec, flow: Flow) -> Role:
     if spec.dtype.itemsize == 1 or rank > 2:
         return Role(Kind.DATA, 0, 127 if spec.dtype == "int8" else 255)
     return Role(Kind.IDS) if rank > 1 else Role(Kind.SETTING, 1, 1)
+
+
+def _sets_a_pace(spec: InputSpec, flow: Flow) -> bool:
+    """A few factors that scale a length, as a voice's speed does. Near zero, it has no end."""
+    sizes = spec.shape if spec.shape is not None else [None]
+    if not all(isinstance(size, int) and size <= _MOST_SETTINGS for size in sizes):
+        return False
+    scaled = flow.downstream([spec.name], lambda n: reads_values(n) and n.op not in ops.MATRIX)
+    return any(flow.nodes[name].inputs[0] in scaled for name in flow.length_roundings)
 
 
 def _sounds_like_audio(spec: InputSpec, flow: Flow) -> bool:

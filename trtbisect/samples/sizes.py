@@ -11,6 +11,7 @@ from trtbisect.samples.profiles import Point
 from trtbisect.samples.roles import AUDIO_NAME, Kind, Role
 
 _TOKEN_COUNTS = (64, 32, 16, 8, 128, 77, 4, 1)
+_SPOKEN_TOKENS = 16
 _AUDIO_LENGTHS = (16000, 512, 576, 256, 64, 3000, 16, 1)
 _SIGNAL_LENGTHS = (512, 576, 256, 16000, 64, 3000, 16, 1)
 _IMAGE_SIDES = (224, 256, 512, 640, 48, 32, 384, 64)
@@ -22,7 +23,11 @@ def guesses(given: Point, inputs: Inputs, roles: Mapping[str, Role], flow: Flow)
     known = named_sizes(inputs, given)
     batch = batch_size(inputs, given) or 1
     points: list[Point] = []
-    for attempt in range(len(_TOKEN_COUNTS)):
+    attempts = list(range(len(_TOKEN_COUNTS)))
+    if flow.length_roundings and any(role.kind is Kind.IDS for role in roles.values()):
+        # A voice turns each token into thousands of samples.
+        attempts.insert(0, _TOKEN_COUNTS.index(_SPOKEN_TOKENS))
+    for attempt in attempts:
         symbols = dict(known)
         point = {
             name: given[name]

@@ -1,5 +1,6 @@
 """From evidence to pins, on the emulator."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,22 +8,23 @@ from functools import cached_property
 
 from trtbisect.analysis.evidence import Evidence, all_pins, connected, pins_around
 from trtbisect.analysis.reference import Case, Reference
-from trtbisect.analysis.sensitivity import Suspect, find_suspects, origin_among
+from trtbisect.analysis.sensitivity import Suspect, faults_among, find_suspects, origin_among
 from trtbisect.analysis.subject import Subject
 from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
 from trtbisect.graph import ops
 from trtbisect.graph.places import kinds
 from trtbisect.search.bisection import Outcome, find_culprits
-from trtbisect.search.repair import AIM, Candidates, Repair, repair
+from trtbisect.search.repair import AIM, FEWEST_TRIALS, Candidates, Repair, repair
 from trtbisect.search.trial import Trials
 
 _FOCUS_CASES = 3
 _TRACED_CASES = 4
 _SLOW_SECONDS = 0.3
 _SEARCH_SECONDS = 30
-_FEWEST_TRIALS, _MOST_TRIALS = 30, 1000
+_MOST_TRIALS = 1000
 _TWIN_HEADROOM = 16
+_LIGHT_SHARE = 0.001
 
 
 @dataclass
@@ -75,8 +77,8 @@ class Planner:
         """What overflow and headroom demand, whether or not the samples pass."""
         return all_pins(self.overflows) | self.precautions
 
-    def plan(self) -> Repair | None:
-        """None if no pins help."""
+    def plan(self, verify: Callable[[Pins], object] = lambda pins: None) -> Repair | None:
+        """None if no pins help. `verify` is given each new answer, to score it in `trials`."""
         cases, required = self.reference.cases, self.required
         # Pins that are there for headroom alone need not improve on a result that passes.
         passing = self.trials.score(NO_PINS, cases).passes(self.tolerance)
@@ -101,9 +103,11 @@ class Planner:
             while missed := self.trials.missing(result.pins, cases, result.share * self.tolerance):
                 focus[:0] = missed[: max(self._focus_size, len(focus))]
                 self._trace(result.pins, focus, AIM * self.tolerance)
-                found = repair(required, self._candidates(), meets, self._max_trials)
+                found = repair(required, self._candidates(), meets, self._affordable_trials)
                 if found is None:
                     return None
+                if found.pins != result.pins:
+                    verify(found.pins)
                 result = found
         return result
 
@@ -131,9 +135,7 @@ class Planner:
 
     def evidence_for(self, pins: Pins) -> list[Evidence]:
         """One item for each fault that the pins address. A slight one has no finding."""
-        groups = connected(
-            item for suspect in self.suspects for item in suspect if item.pins <= pins
-        )
+        groups = faults_among(self.suspects, pins)
         effects = [max(item.effect for item in group) for group in groups]
         least = (
             self.tolerance if self._overflowing else min(self.tolerance, max(effects, default=0))
@@ -169,13 +171,26 @@ class Planner:
 
     def _candidates(self) -> Candidates:
         flow = self.subject.flow
-        ranked = sorted(self.subject.converter.lowering, key=lambda name: -self._growth[name])
+        evidence = [item for suspect in self.suspects for item in suspect]
+        by_effect = sorted(evidence, key=lambda item: item.effect)
+        effects = {pin: item.effect for item in by_effect for pin in item.pins}
+        ranked = sorted(
+            self.subject.converter.lowering,
+            key=lambda name: (-effects.get(name, 0), -self._growth[name]),
+        )
         # Of two matrix nodes that would serve, the search keeps the earlier in this list.
         flops = self.reference.survey.flops
         costly = sorted((name for name in ranked if name in flops), key=flops.__getitem__)
         cheap = [name for name in ranked if flow.nodes[name].op not in ops.MATRIX]
-        suspects = frozenset().union(*map(all_pins, self.suspects))
-        return Candidates(flow.in_order(cheap), cheap, costly, suspects, self.kin)
+        suspects = all_pins(evidence)
+        most_work = _LIGHT_SHARE * sum(flops.values())
+        hinted = [name for name in costly if name in suspects]
+        totals = itertools.accumulate(flops[name] for name in hinted)
+        light = frozenset(
+            name for name, total in zip(hinted, totals, strict=True) if total <= most_work
+        )
+        faults = list(map(all_pins, connected(evidence)))
+        return Candidates(flow.in_order(cheap), cheap, costly, suspects, self.kin, light, faults)
 
     @cached_property
     def kin(self) -> Callable[[str], Sequence[str]]:
@@ -192,5 +207,9 @@ class Planner:
 
     @property
     def _max_trials(self) -> int:
+        return max(self._affordable_trials, FEWEST_TRIALS)
+
+    @property
+    def _affordable_trials(self) -> int:
         seconds = 2 * self.reference.seconds_per_case + 2e-5 * len(self.subject.flow.nodes)
-        return min(max(int(_SEARCH_SECONDS / seconds), _FEWEST_TRIALS), _MOST_TRIALS)
+        return min(int(_SEARCH_SECONDS / seconds), _MOST_TRIALS)

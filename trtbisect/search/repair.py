@@ -4,15 +4,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from trtbisect.core.plan import Pins
-from trtbisect.search.bisection import Outcome, find_culprits
+from trtbisect.core.plan import NO_PINS, Pins
+from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
 
 AIM = 0.2
 """A repair aims at this share of the tolerance, so that it holds on other inputs."""
 
+FEWEST_TRIALS = 30
+
+_FEWEST_MISSES = 4
 _SUSPECT_CHANCE = 0.5
 _RECHECK_UP_TO = 24
 _FEW = 3
+_FEW_FAULTS = 6
 # Further pruning of a large set mostly fits it to rounding luck, and scatters Casts.
 _MOST_BLIND_TRIALS = 120
 
@@ -26,6 +30,10 @@ class Candidates:
     costly: Sequence[str]
     suspects: Pins
     kin: Callable[[str], Sequence[str]]
+    light: Pins = NO_PINS
+    """Suspects among the costly nodes that do next to none of the matrix work."""
+    faults: Sequence[Pins] = ()
+    """The suspects, in groups that each mend one fault."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,10 @@ def repair(
 ) -> Repair | None:
     """None if not even pinning every candidate meets the tolerance.
 
-    Past `max_trials`, a search is left just enough trials for one bisection.
+    Past `max_trials`, or FEWEST_TRIALS, a search is left just enough trials for one bisection.
     """
-    return _Repairer(candidates, meets, max_trials).repair(required)
+    trials, misses = max(max_trials, FEWEST_TRIALS), max(max_trials, _FEWEST_MISSES)
+    return _Repairer(candidates, meets, trials, misses).repair(required)
 
 
 @dataclass
@@ -51,13 +60,17 @@ class _Repairer:
     candidates: Candidates
     meets: Callable[[Pins, float], bool]
     trials_left: int
+    misses_for_suspects: int
+    """Suspects have been seen to do harm, so if trials are slow only the weakest are retried."""
 
     def repair(self, required: Pins) -> Repair | None:
         cheap = [name for name in self.candidates.cheap if name not in required]
         costly = [name for name in self.candidates.costly if name not in required]
-        for pool, share in _cheap_attempts(cheap, self.candidates):
+        for pool, share in _cheap_attempts(cheap, costly, self.candidates):
             if self.meets(required.union(pool), share):
-                return self._search(required, pool, share)
+                return self._search(
+                    required, self._without_spare_faults(required, pool, share), share
+                )
         all_cheap = required.union(cheap)
         for share in (0.5, 0.8, 1.0):
             if self.meets(all_cheap, share):
@@ -65,6 +78,17 @@ class _Repairer:
             if costly and self.meets(all_cheap.union(costly), share):
                 return self._with_matrices(all_cheap, cheap, costly, share)
         return None
+
+    def _without_spare_faults(self, base: Pins, pool: Sequence[str], share: float) -> Sequence[str]:
+        """A harmless jump costs one trial here, rather than a search among its pins."""
+        faults = [fault.intersection(pool) for fault in self.candidates.faults]
+        if len(faults) > _FEW_FAULTS:
+            return pool
+        for fault in sorted(faults, key=len):
+            rest = [name for name in pool if name not in fault]
+            if len(fault) > 1 and self.meets(base.union(rest), share):
+                pool = rest
+        return pool
 
     def _with_matrices(
         self, all_cheap: Pins, cheap: list[str], costly: list[str], share: float
@@ -87,11 +111,18 @@ class _Repairer:
         if self.meets(base, share):
             return Repair(base, share, minimal=True)
 
-        def trial(chosen: Pins) -> Outcome:
-            self.trials_left -= 1
-            return Outcome.GOOD if self.meets(base | chosen, share) else Outcome.BAD
-
         chances = {name: _SUSPECT_CHANCE for name in pool if name in self.candidates.suspects}
+        misses_left = self.misses_for_suspects if len(chances) == len(pool) else math.inf
+
+        def trial(chosen: Pins) -> Outcome:
+            nonlocal misses_left
+            if misses_left <= 0:
+                raise StopSearch
+            self.trials_left -= 1
+            met = self.meets(base | chosen, share)
+            misses_left -= not met
+            return Outcome.GOOD if met else Outcome.BAD
+
         most = min(most, _MOST_BLIND_TRIALS + 3 * len(chances))
         budget = max(int(min(self.trials_left, most)), len(pool).bit_length() + 2)
         found = find_culprits(pool, trial, chances, self.candidates.kin, budget, _RECHECK_UP_TO)
@@ -100,15 +131,17 @@ class _Repairer:
 
 
 def _cheap_attempts(
-    cheap: Sequence[str], candidates: Candidates
+    cheap: Sequence[str], costly: Sequence[str], candidates: Candidates
 ) -> Iterator[tuple[Sequence[str], float]]:
     """Pools and goals, from the best bargain to the worst. The aim is worth only a few pins."""
     ranked = list(filter(set(cheap).__contains__, candidates.likeliest))
     hinted = [name for name in ranked if name in candidates.suspects]
     others = [name for name in ranked if name not in candidates.suspects]
+    light = [name for name in costly if name in candidates.light]
     for share in (AIM, 0.5):
         yield [], share
         yield hinted, share
+        yield hinted + light, share
         yield hinted + others[: max(16, len(others) // 10)], share
     yield [], 0.8
     yield hinted, 0.8

@@ -15,25 +15,35 @@ from trtbisect.runtime.ties import whole_results
 from trtbisect.search.bisection import Outcome
 
 
-def score_case(engine: Engine, case: Case, judge: Judge, good_enough: float) -> Score:
-    """The engine first takes its own decisions. If that scores badly, near-ties are ruled out."""
-    expected, batch = case.expected(), case.sample.batch
+def score_case(
+    engine: Engine, case: Case, judge: Judge, good_enough: float, guided: Score | None = None
+) -> Score:
+    """The engine first takes its own decisions. If that scores badly, near-ties are ruled out.
 
-    def attempt(choices: Stored | None) -> Score:
-        try:
-            return judge.score(
-                next(engine.run([replace(case.job, choices=choices)])), expected, batch
-            )
-        except RunFailure as failure:
-            return Score(math.inf, problem=str(failure))
+    `guided` is the result of `score_guided`, if that is already known.
+    """
+    score = _attempt(engine, case, judge, None)
+    if case.job.choices and score.error > good_enough and not score.has_nan:
+        guided = guided or score_guided(engine, case, judge)
+        return min(score, guided, key=lambda candidate: candidate.error)
+    return score
 
-    score = attempt(None)
-    if (choices := case.job.choices) and score.error > good_enough and not score.has_nan:
-        guided = attempt(choices)
-        if guided.problem:
-            # A branch that was forced on it may lead where the engine itself never goes.
-            guided = attempt(lambda: whole_results(choices()))
-        score = min(score, guided, key=lambda candidate: candidate.error)
+
+def score_guided(engine: Engine, case: Case, judge: Judge) -> Score:
+    """With the reference's choice in place of each near miss."""
+    score = _attempt(engine, case, judge, choices := case.job.choices)
+    if choices and score.problem:
+        # A branch that was forced on it may lead where the engine itself never goes.
+        return _attempt(engine, case, judge, lambda: whole_results(choices()))
+    return score
+
+
+def _attempt(engine: Engine, case: Case, judge: Judge, choices: Stored | None) -> Score:
+    try:
+        got = next(engine.run([replace(case.job, choices=choices)]))
+        score = judge.score(got, case.expected(), case.sample.batch)
+    except RunFailure as failure:
+        score = Score(math.inf, problem=str(failure))
     return replace(score, sample=case.sample.label)
 
 
@@ -46,23 +56,52 @@ class Trials:
         self._tolerance = tolerance
         self._aim = aim
         self.scores: dict[Pins, dict[Case, Score]] = {}
+        self._only_guided: set[tuple[Pins, Case]] = set()
+        self._flattered: set[Case] = set()
+        """Cases on which guidance has hidden a NaN."""
 
-    def each(self, pins: Pins, cases: Sequence[Case]) -> Iterator[tuple[Case, Score]]:
+    def each(
+        self, pins: Pins, cases: Sequence[Case], quick: bool = False
+    ) -> Iterator[tuple[Case, Score]]:
+        """A `quick` score may come from the guided run alone, which halves the cost of a search."""
         known = self.scores.setdefault(pins, {})
-        missing = [case for case in cases if case not in known]
-        yield from [(case, known[case]) for case in cases if case in known]
+        missing = [
+            case
+            for case in cases
+            if case not in known
+            or ((pins, case) in self._only_guided and not self._may_guide(case, quick))
+        ]
+        yield from [(case, known[case]) for case in cases if case not in missing]
         if missing:
             with self._backend.build(Build(pins)) as engine:
                 for case in missing:
-                    known[case] = score_case(engine, case, self._judge, self._aim)
+                    known[case] = self._run(engine, pins, case, quick)
                     yield case, known[case]
 
-    def rescore(self, pins: Pins, engine: Engine, cases: Iterable[Case]) -> Score:
+    def _may_guide(self, case: Case, quick: bool) -> bool:
+        return quick and case.job.choices is not None and case not in self._flattered
+
+    def _run(self, engine: Engine, pins: Pins, case: Case, quick: bool) -> Score:
+        guided = self.scores[pins][case] if (pins, case) in self._only_guided else None
+        if self._may_guide(case, quick):
+            guided = score_guided(engine, case, self._judge)
+            if not guided.problem:
+                self._only_guided.add((pins, case))
+                return guided
+        return self._in_full(engine, pins, case, guided)
+
+    def _in_full(self, engine: Engine, pins: Pins, case: Case, guided: Score | None) -> Score:
+        score = score_case(engine, case, self._judge, self._aim, guided)
+        if (pins, case) in self._only_guided and score.has_nan:
+            self._flattered.add(case)
+        self._only_guided.discard((pins, case))
+        return score
+
+    def rescore(self, pins: Pins, engine: Engine, cases: Iterable[Case]) -> None:
         """On an engine that the caller made for these pins."""
-        self.scores[pins] = {
-            case: score_case(engine, case, self._judge, self._aim) for case in cases
-        }
-        return Score.worst(self.scores[pins].values())
+        known = self.scores.setdefault(pins, {})
+        for case in cases:
+            known[case] = self._in_full(engine, pins, case, None)
 
     def records(self) -> list[TrialRecord]:
         """A trial that stopped at its first miss shows the error up to there."""
@@ -87,7 +126,7 @@ class Trials:
 
     def meets(self, pins: Pins, cases: list[Case], goal: float) -> bool:
         """Stops at the first miss, and moves that case to the front for the next trial."""
-        for case, score in self.each(pins, cases):
+        for case, score in self.each(pins, cases, quick=True):
             if not score.meets(goal, self._tolerance):
                 cases.insert(0, cases.pop(cases.index(case)))
                 return False

@@ -134,7 +134,7 @@ def _emulated(session: Session, pins: Pins) -> _Comparison:
         _summary(session, pins, score),
         diagnose(session.planner, pins),
         score,
-        emulated_readings(session.subject, each, pins, session.planner.absorbed),
+        emulated_readings(session.subject, each, [pins], session.planner.absorbed)[pins],
     )
 
 

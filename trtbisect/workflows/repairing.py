@@ -79,17 +79,15 @@ class Repairer:
             with session.progress.step(title, len(cases)) as advance:
                 for _ in trials.each(NO_PINS, cases):
                     advance()
-        # The evidence alone usually suffices, so its trial is run on the written file at once.
-        findings, causes = explain(planner, planner.required)
-        after = self._write_and_verify(planner.required, causes)
+        # An answer usually holds, so its trial on all samples is run on the written file at once.
+        self._write_and_verify(planner.required)
         before = trials.score(NO_PINS, cases)
-        repair = planner.plan()
+        repair = planner.plan(self._write_and_verify)
         if repair is None:
             best = trials.score(frozenset(self._subject.converter.lowering), cases)
             return self._unresolved("Even with every node pinned", best, before)
-        if repair.pins != planner.required:
-            findings, causes = explain(planner, repair.pins)
-            after = self._write_and_verify(repair.pins, causes)
+        findings, causes = explain(planner, repair.pins)
+        after = trials.score(repair.pins, cases)
         aim = AIM * self._tolerance
         if not after.passes(self._tolerance):
             return self._unresolved("When the written file is run", after, before)
@@ -145,11 +143,12 @@ class Repairer:
                 "GPU or TensorRT may fail. `--backend emulate` gives pins that hold there too."
             )
 
-    def _write_and_verify(self, pins: Pins, causes: Mapping[str, str]) -> Score:
+    def _write_and_verify(self, pins: Pins) -> None:
         session = self._session
+        _, causes = explain(session.planner, pins)
         engine = session.emulator.emulation(self._write(pins, causes))
         cases = session.progress.each("Verifying the written file", session.reference.cases)
-        return session.trials.rescore(pins, engine, cases)
+        session.trials.rescore(pins, engine, cases)
 
     def _write(self, pins: Pins, causes: Mapping[str, str]) -> Model:
         """Returns the model as read back from the file."""

@@ -87,7 +87,7 @@ def _layers(session: Session, repaired: Repaired) -> list[Layer]:
     if repaired.verdict is not Verdict.NOT_PRECISION:
         with session.progress.step("Comparing layers"):
             cases, absorbed = [session.telling_case()], session.planner.absorbed
-            plain = emulated_readings(subject, cases, NO_PINS, absorbed)
-            mixed = emulated_readings(subject, cases, pins, absorbed) if pins else plain
+            readings = emulated_readings(subject, cases, (NO_PINS, pins), absorbed)
+            plain, mixed = readings[NO_PINS], readings[pins]
     extents, tolerance = session.reference.survey.extents, session.options.tolerance
     return layer_table(subject, extents, repaired.findings, pins, tolerance, plain, mixed)
