@@ -181,3 +181,17 @@ def test_the_target_decides_what_is_delivered(repaired, emulated):
         assert {"build_engine.py", "named.onnx"} <= set(os.listdir(OUT))
     assert "--stronglyTyped" in emulated("--jetpack=4.6.1", "--tensorrt=10.3")["next_command"]
     assert not (OUT / "build_engine.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [("compare", "--csv"), ("sweep", "--csv"), ("sweep", "--junit")]
+)
+def test_a_tilde_after_an_equals_sign_means_home(command, flag, cli, zoo, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    zoo("example")
+    Path("inputs.npz").rename(tmp_path / "inputs.npz")
+    arguments = [command, "model.onnx", "--backend=emulate", "--inputs=~/inputs.npz"]
+    cli(*arguments, f"{flag}=~/inputs.npz").refused("one of your inputs")
+    assert cli(*arguments, f"{flag}=~/table").code == 1
+    assert (tmp_path / "table").is_file()
+    assert not Path("~").exists()

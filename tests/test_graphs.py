@@ -454,3 +454,16 @@ def test_a_nan_that_only_the_models_own_choice_brings_is_repaired(emulated):
     assert emulated("--inputs=inputs.npz")["verdict"] == "fixed"
     got, _ = in_true_fp16(onnx.load("model.trtbisect/mixed.onnx"), {"x": x})
     assert np.array_equal(got, np.ones_like(x))
+
+
+def test_padding_does_not_drown_a_fault_in_the_real_tokens(emulated):
+    text = """g (float[N, 512, 8] x, int64[N, 512] attention_mask) => (float[N, 512, 8] y) {
+        [shift] far = Add(x, offset)
+        y = Sub(far, offset) }"""
+    save(text, offset=np.float32(1000))
+    x, mask = np.ones((2, 512, 8), np.float32), np.zeros((2, 512), np.int64)
+    x[:, :4], mask[:, :4] = noise(2, 4, 8), 1
+    np.savez("padded.npz", x=x, attention_mask=mask)
+    np.savez("whole.npz", x=x, attention_mask=np.ones_like(mask))
+    assert emulated("--inputs=whole.npz")["verdict"] == "clean"
+    assert "shift" in emulated("--inputs=padded.npz")["pinned"]

@@ -204,3 +204,27 @@ def test_a_type_is_reported_where_it_enters(check, to, tensorrt, expected):
     net.output("y", net.op("Cast", "back", moved, to=TensorProto.FLOAT), (4, 2))
     save(net)
     assert check(tensorrt) == expected
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(TensorProto.FLOAT8E4M3FN, 8), (TensorProto.INT4, 4)], ids=["fp8", "int4"]
+)
+def test_quantised_weights_are_a_finding_where_tensorrt_lacks_them(
+    dtype, bits, external, check, cli
+):
+    net = Net("quantised")
+    stored = bytes(512 * 512 * bits // 8)
+    net.graph.initializer.append(
+        TensorProto(name="w", data_type=dtype, dims=[512, 512], raw_data=stored)
+    )
+    weights = net.op("DequantizeLinear", "it", "w", 0.5)
+    net.output("y", net.op("MatMul", "dense", net.input("x", [2, 512]), weights), [2, 512])
+    model = net.model()
+    model.opset_import[0].version, model.ir_version = 21, 10
+    onnx.save(model, "model.onnx", save_as_external_data=external)
+    assert ("unsupported_type", "it") in check("8.6")
+    assert check("10.3") == set()
+    assert check.report["memory"]["weights"] == len(stored) + 2
+    assert {"name": "precision", "status": "unknown"}.items() <= check.report["checks"][4].items()
+    cli("run", "model.onnx", "--backend=emulate").refused("before quantisation")

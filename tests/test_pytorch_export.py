@@ -180,6 +180,15 @@ def test_run_stops_at_a_bug_in_the_module(cli):
     assert ran.json["findings"][0]["cause"] == "uninitialized_tensor"
 
 
+@pytest.mark.usefixtures("no_child")
+@pytest.mark.parametrize("command", ["compare", "sweep"])
+def test_a_bug_in_the_module_lets_no_table_replace_an_input(command, cli):
+    np.savez("inputs.npz", obs=np.zeros((1, 8), np.float32))
+    flags = ["--inputs=inputs.npz", "--csv=inputs.npz", "--backend=emulate"]
+    cli(command, f"{BUGGY}:Actor", *flags).refused("one of your inputs")
+    assert "obs" in np.load("inputs.npz")
+
+
 @pytest.mark.parametrize(("example", "generated"), [(torch.rand, False), (torch.zeros, True)])
 def test_examples_are_the_samples_unless_they_only_stand_for_a_shape(example, generated):
     source = (healthy.small(), example(2, 8))

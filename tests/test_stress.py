@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -108,3 +110,35 @@ def test_two_runs_at_once():
     assert set(pins) == {
         node.name for node in onnx.load(OUT / "mixed.onnx").graph.node if node.doc_string
     }
+
+
+def in_own_mounts(script):
+    """Runs a shell script that may mount things, unseen by the rest of the machine."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("This machine allows no private mounts.")
+    run = shlex.join([sys.executable, "-m", "trtbisect", *RUN])
+    script = f'run() {{ {run} "$@" >/dev/null; echo $?; }}; set -e; {script}'
+    done = subprocess.run(["unshare", "-rm", "bash", "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_a_disk_that_really_fills():
+    done = in_own_mounts(f"""
+        mkdir disk; mount -t tmpfs -o size=16m none disk; cp -r {OUT} disk/out
+        ! head -c 16m /dev/zero > disk/filler 2>/dev/null
+        truncate -s -64k disk/filler
+        run --out disk/out --seed 2 || true
+        diff -r -x '.*' {OUT} disk/out
+        rm disk/filler; run --out disk/out""")
+    assert done.stdout.split() == ["3", "0"]
+    assert "No space left" in done.stderr
+
+
+def test_a_folder_that_is_really_read_only():
+    before = snapshot()
+    done = in_own_mounts(f"mount --bind {OUT} {OUT}; mount -o remount,bind,ro {OUT}; run || true")
+    assert done.stdout.split() == ["2"]
+    assert "written to" in done.stderr
+    assert snapshot() == before

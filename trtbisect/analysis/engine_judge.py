@@ -53,16 +53,13 @@ class EngineJudge:
 
     def score(self, got: Arrays, case: Case, tolerance: float) -> Score:
         expected = self._from_engine.get(case, dict)() | case.expected()
-        scores = [
-            self._score(target, got, expected, case.sample.batch, tolerance)
-            for target in self._targets
-        ]
+        scores = [self._score(target, got, expected, case, tolerance) for target in self._targets]
         return replace(Score.worst(scores), sample=case.sample.label)
 
     def _score(
-        self, target: Target, results: Arrays, expected: Arrays, batch: int | None, tolerance: float
+        self, target: Target, results: Arrays, expected: Arrays, case: Case, tolerance: float
     ) -> Score:
-        name = target.name
+        name, batch = target.name, case.sample.batch
         if name not in results:
             return Score(math.inf, tensor=name, problem="a missing output")
         got = results[name]
@@ -73,7 +70,7 @@ class EngineJudge:
         wanted = expected[name]
         if got.size == wanted.size == 1:
             got = got.reshape(wanted.shape)  # Engines give scalars a shape.
-        direct = self._judge.score_target(target, got, wanted, batch)
+        direct = self._judge.score_target(target, got, wanted, batch, case.masks)
         if direct.error <= tolerance / 5 or direct.has_nan:
             return direct
         if is_vocoded(wanted, target, batch) and (heard := _heard(target, got, wanted, batch)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -43,15 +44,24 @@ class Judge:
             return 1.0
         return min(math.sqrt(scale.squares / scale.rows), 1.0)
 
-    def score(self, got: Arrays, reference: Arrays, batch: int | None) -> Score:
-        """Over the targets that `got` has."""
+    def score(
+        self, got: Arrays, reference: Arrays, batch: int | None, masks: Sequence[Array] = ()
+    ) -> Score:
+        """Over the targets that `got` has. `masks` mark the tokens that are not padding."""
         return Score.worst(
-            self.score_target(target, got[target.name], reference[target.name], batch)
+            self.score_target(target, got[target.name], reference[target.name], batch, masks)
             for target in self.targets
             if target.name in got
         )
 
-    def score_target(self, target: Target, got: Array, expected: Array, batch: int | None) -> Score:
+    def score_target(
+        self,
+        target: Target,
+        got: Array,
+        expected: Array,
+        batch: int | None,
+        masks: Sequence[Array] = (),
+    ) -> Score:
         if got.shape != expected.shape:
             problem = f"shape {shape_text(got.shape)} instead of {shape_text(expected.shape)}"
             return Score(math.inf, tensor=target.name, problem=problem)
@@ -62,10 +72,22 @@ class Judge:
             scores = [Score(self._discrete_error(*row)) for row in rows]
         else:
             scores = [self._float_score(target, *row) for row in rows]
+            for mask in masks if target.delivered and len(rows) == len(expected) else ():
+                if mask.shape == expected.shape[:2]:
+                    scores = list(map(partial(self._with_tokens, target), scores, rows, mask))
         return Score.worst(
             replace(score, tensor=target.name, row=index if len(rows) > 1 else None)
             for index, score in enumerate(scores)
         )
+
+    def _with_tokens(
+        self, target: Target, score: Score, row: tuple[Array, Array], real: Array
+    ) -> Score:
+        """Much padding would drown an error in the few real tokens, so they are a pool too."""
+        if score.problem or real.all() or not real.any():
+            return score
+        alone = self._float_score(target, *(side[:, real] for side in row))
+        return replace(score, pool_error=max(score.pool_error, alone.row_error))
 
     def _discrete_error(self, got: Array, expected: Array) -> float:
         if expected.dtype.kind not in "iu":

@@ -11,10 +11,12 @@ from trtbisect.analysis.shape_faults import check_batch_survives, explain_failur
 from trtbisect.analysis.subject import Subject
 from trtbisect.analysis.survey import Survey
 from trtbisect.backends.protocol import Job
+from trtbisect.core.arrays import Array
 from trtbisect.core.progress import Progress
 from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import phases
+from trtbisect.samples.roles import Kind, role_of
 from trtbisect.samples.sample import Sample
 
 
@@ -25,6 +27,8 @@ class Case:
     sample: Sample
     expected: Stored
     job: Job
+    masks: Sequence[Array] = ()
+    """Batch by tokens, for each mask among the inputs that has some padding."""
 
 
 class Reference:
@@ -36,14 +40,20 @@ class Reference:
         self.survey = Survey(subject, headroom, timeout)
         self.judge = Judge(subject.targets, subject.precision)
         self.cases: list[Case] = []
+        self._masks = [
+            name
+            for name, spec in subject.inputs.items()
+            if len(spec.shape or ()) == 2 and role_of(spec, subject.flow).kind is Kind.MASK
+        ]
 
     def add(self, samples: Sequence[Sample], progress: Progress) -> None:
         self.cases += map(self.run, progress.each("Running the fp32 reference", samples))
 
     def run(self, sample: Sample) -> Case:
         seed = zlib.crc32(ascii(sample.label).encode())
+        feeds = sample.load()
         try:
-            surveyed = self.survey.run(sample.load(), sample.label, seed)
+            surveyed = self.survey.run(feeds, sample.label, seed)
         except KernelError as error:
             raise explain_failure(error, sample, self._subject) from error
         check_batch_survives(surveyed.results, sample, self._subject)
@@ -57,7 +67,8 @@ class Reference:
         choices = {key: array for key, array in surveyed.choices.items() if key not in unwanted}
         stored = self._store.keep(choices) if choices else None
         job = Job(sample.load, seed, surveyed.iterations, stored)
-        return Case(sample, self._store.keep(surveyed.results), job)
+        masks = [feeds[name] != 0 for name in self._masks if not feeds[name].all()]
+        return Case(sample, self._store.keep(surveyed.results), job, masks)
 
     def overflows(self) -> list[Evidence]:
         subject, survey = self._subject, self.survey

@@ -52,6 +52,8 @@ class Subject:
         self.files = files
         self.notes: list[str] = []
         self.declared_outputs = {name: original.type_of(name) for name in original.graph.outputs}
+        for name in original.constants:
+            check_supported(original.types[name].dtype, name)
         original = typed(self._with_usable_opset(original))
         for name, kind in original.types.items():
             if kind.dtype:

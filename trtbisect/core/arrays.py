@@ -1,7 +1,7 @@
 """Array aliases and the statistics that are taken of every tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,22 @@ def is_fp32(value: object) -> bool:
 
 def shape_text(shape: tuple[object, ...]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def size_of(shapes: Mapping[str, Shape]) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def shapes_of(arrays: Arrays) -> dict[str, Shape]:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def cropped_or_repeated(array: Array, shape: Shape) -> Array:
+    if array.ndim != len(shape):
+        return np.resize(array, shape)
+    for axis, size in enumerate(shape if array.size else ()):
+        array = array.take(np.arange(size), axis, mode="wrap")
+    return array
 
 
 def chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:

@@ -51,7 +51,6 @@ class Options:
     weights: StrPath | None = None
 
     def __post_init__(self) -> None:
-        supplied = self.inputs is not None or self.data_loader_script is not None
         rules = {
             "The precision must be fp16 or bf16.": self.precision in tuple(Precision),
             "--tolerance must be a number above 0, such as 0.05.": 0 < self.tolerance < math.inf,
@@ -68,13 +67,21 @@ class Options:
             "--repeat must be at least 1.": self.repeat >= 1,
             f"--backend must be one of {', '.join(BACKENDS)}.": self.backend in BACKENDS,
             "--val-range is for generated inputs. Leave out either it or your own inputs.": not (
-                supplied and self.val_range is not None
+                self.has_samples and self.val_range is not None
             ),
         }
         for rule, holds in rules.items():
             if not holds:
                 raise InputError(rule)
         object.__setattr__(self, "precision", Precision(self.precision))
+
+    @property
+    def has_samples(self) -> bool:
+        return self.inputs is not None or self.data_loader_script is not None
+
+    @property
+    def shape_bounds(self) -> tuple[Any, Any, Any]:
+        return self.min_shapes, self.opt_shapes, self.max_shapes
 
     def for_plan(self, precision: Precision) -> "tuple[Options, list[str]]":
         """In a plan's precision, with a note if that is news."""
@@ -92,4 +99,4 @@ class Options:
         """The sample files and scripts that were named, which no output may replace."""
         named = self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
         paths = (p for p in (*named, self.data_loader_script) if isinstance(p, str | os.PathLike))
-        return [Path(path) for path in paths if os.path.isfile(path)]
+        return [file for path in paths if os.path.isfile(file := Path(path).expanduser())]

@@ -40,7 +40,7 @@ class Plan:
         }
 
     def save(self, path: Path | str) -> None:
-        write_text(Path(path), json.dumps(self.to_dict(), indent=2) + "\n")
+        write_text(Path(path).expanduser(), json.dumps(self.to_dict(), indent=2) + "\n")
 
     @classmethod
     def given(cls, plan: "Plan | os.PathLike[str] | str") -> "tuple[Plan, list[Path]]":
@@ -52,7 +52,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: Path | str) -> "Plan":
-        path = existing_file(Path(path), "plan")
+        path = existing_file(Path(path).expanduser(), "plan")
         advice = "Pass the plan.json that `trtbisect run` wrote."
         if path.stat().st_size > MAX_PLAN_BYTES:
             raise InputError(f"{path} is too large to be a plan. {advice}")

@@ -1,4 +1,4 @@
-"""onnxruntime sessions that hold a single node."""
+"""onnxruntime sessions, most of which hold a single node."""
 
 import functools
 from collections.abc import Sequence
@@ -22,6 +22,15 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, _GROW_AS_NEEDED, -1, -1))
 
 
+def literal_options() -> Any:
+    """The graph runs as it is written, with no log and no threads spinning between runs."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
 def single_node_model(
     node: onnx.NodeProto, inputs: Sequence[onnx.ValueInfoProto], opset: int
 ) -> onnx.ModelProto:
@@ -38,12 +47,9 @@ def single_node_session(
 ) -> Any:
     """Each threaded session owns a thread pool, so ask for one only where it pays."""
     _share_one_arena()
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
+    options = literal_options()
     options.enable_mem_pattern = False
     options.intra_op_num_threads = 0 if threaded else 1
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.use_env_allocators", "1")
     return ort.InferenceSession(
         single_node_model(node, inputs, opset).SerializeToString(),

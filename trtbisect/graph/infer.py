@@ -13,6 +13,7 @@ from trtbisect.graph import ops
 from trtbisect.graph.decode import decode
 from trtbisect.graph.encode import skeleton
 from trtbisect.graph.model import Model, ValueType
+from trtbisect.graph.wire import nested_graphs
 
 _ONNX_ERRORS = (
     onnx.checker.ValidationError,
@@ -72,9 +73,7 @@ def _inferred(model: Model, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, 
         raise InputError(
             f"The model is not valid ONNX: {first_line(error)}. Export it again."
         ) from error
-    graphs = [proto.graph]
-    for graph in graphs:
-        graphs.extend(a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    for graph in nested_graphs(proto.graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
             if (inferred := ValueType.from_proto(value.type)).known:
                 yield value.name, inferred

@@ -1,8 +1,10 @@
 """Turn TensorProtos into arrays, mapping external data rather than reading it."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,11 +14,11 @@ from trtbisect.core.arrays import Array
 from trtbisect.core.errors import InputError, first_line
 from trtbisect.graph.wire import OWN_FILE
 
-SUPPORTED_TYPES = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1))
+_REFERENCE_TYPES = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1))
 
 
 def check_supported(dtype: int, name: str) -> None:
-    if dtype not in SUPPORTED_TYPES:
+    if dtype not in _REFERENCE_TYPES:
         known = dtype in TensorProto.DataType.values()
         raise InputError(
             f"Tensor {name!r} has type {TensorProto.DataType.Name(dtype) if known else dtype}, "
@@ -25,13 +27,20 @@ def check_supported(dtype: int, name: str) -> None:
         )
 
 
+def stored_bytes(dtype: np.dtype[Any], count: int) -> int:
+    """numpy gives each element of a type such as int4 a whole byte, where ONNX packs them."""
+    packed = re.fullmatch(r"(?:u?int|float)([246])(?:_\w+)?", dtype.name)
+    return math.ceil(count * (int(packed[1]) / 8 if packed else dtype.itemsize))
+
+
 class WeightReader:
     def __init__(self, model_path: Path) -> None:
         self._model_path = model_path
         self.files: dict[Path, Array] = {}
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        check_supported(tensor.data_type, tensor.name)
+        if tensor.data_type not in helper.get_all_tensor_dtypes():
+            check_supported(tensor.data_type, tensor.name)
         try:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             if tensor.data_location == TensorProto.EXTERNAL or entries.get("location") == OWN_FILE:
@@ -48,13 +57,17 @@ class WeightReader:
         path = self._model_path if location == OWN_FILE else self._locate(location)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         count, start = math.prod(tensor.dims), int(entries.get("offset", 0))
-        end = start + count * dtype.itemsize
+        end = start + stored_bytes(dtype, count)
         if location == OWN_FILE and end != start + int(entries["length"]):
             raise ValueError("its size does not match its shape")
         if not 0 <= start <= end <= path.stat().st_size:
             raise ValueError(f"{path.name} is shorter than the model says")
         if location != OWN_FILE and path not in self.files:
             self.files[path] = np.asarray(np.memmap(path, mode="r"))
+        if end - start < count:
+            raw = np.fromfile(path, np.uint8, end - start, offset=start).tobytes()
+            packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
+            return numpy_helper.to_array(packed)
         if location == OWN_FILE or start % dtype.itemsize:
             return np.fromfile(path, dtype, count, offset=start).reshape(tensor.dims)
         return self.files[path][start:end].view(dtype).reshape(tensor.dims)

@@ -36,6 +36,14 @@ def parse_lazily(path: Path) -> ModelProto:
         return ModelProto.FromString(_without_weights(data, 0, len(data), ModelProto))
 
 
+def nested_graphs(top: GraphProto) -> list[GraphProto]:
+    """The graph, and every graph within it."""
+    graphs = [top]
+    for graph in graphs:
+        graphs.extend(a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    return graphs
+
+
 def field_header(number: int, length: int) -> bytes:
     """The length is padded to five bytes, so that a header can be written before it is known."""
     length_bytes = ((length >> 7 * place) & 0x7F | (place < 4) << 7 for place in range(5))

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 
-from trtbisect.core.arrays import Shape
+from trtbisect.core.arrays import Array, Shape
 from trtbisect.core.findings import Finding
 from trtbisect.core.precheck_results import Check, MemoryEstimate, Status
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.graph.model import FLOAT, Model
+from trtbisect.graph.weights import stored_bytes
 from trtbisect.platforms import cuda
 from trtbisect.platforms.boards import GIB, Board
 from trtbisect.platforms.obstacles import Obstacle, obstacle
@@ -33,7 +34,7 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """For a 16-bit engine. `fixed` is the model at these shapes."""
     arrays = [fixed.constants[name] for name in fixed.graph.captures if name in fixed.constants]
-    weights = sum(a.size * 2 if a.dtype.kind == "f" else a.nbytes for a in arrays)
+    weights = sum(a.size * 2 if _is_wide(a) else stored_bytes(a.dtype, a.size) for a in arrays)
     made = [fixed.type_of(name) for node in fixed.graph.walk() for name in node.writes()]
     activations = peak_activation_bytes(fixed, shapes)
     if any(kind.dtype == FLOAT for kind in made) and not any(a.dtype == "float16" for a in arrays):
@@ -48,6 +49,10 @@ def estimate_memory(
         trtexec_shapes(shapes),
         complete=all(known_shape(kind) is not None for kind in made),
     )
+
+
+def _is_wide(array: Array) -> bool:
+    return array.dtype in ("float32", "float64")
 
 
 def check_memory(estimate: MemoryEstimate, board: Board | None, guessed: bool) -> Outcome:

@@ -10,6 +10,7 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.precheck_results import Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Model, Node
+from trtbisect.graph.wire import nested_graphs, parse_lazily
 from trtbisect.platforms.element_types import type_findings
 from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.restrictions import broken_restrictions
@@ -51,15 +52,14 @@ def function_calls(path: Path, model: Model) -> list[Node]:
     """The nodes in the file that call its local functions."""
     if len(model.opsets) == 1:  # Functions have a domain of their own, so this saves a reading.
         return []
-    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    proto = parse_lazily(path)
     functions = {(function.domain, function.name) for function in proto.functions}
-    graphs, calls = [proto.graph], []
-    for graph in graphs:
-        for node in graph.node:
-            graphs.extend(attribute.g for attribute in node.attribute if attribute.HasField("g"))
-            if (node.domain, node.op_type) in functions:
-                calls.append(Node(str(node.name or node.op_type), str(node.op_type), (), ()))
-    return calls
+    return [
+        Node(str(node.name or node.op_type), str(node.op_type), (), ())
+        for graph in nested_graphs(proto.graph)
+        for node in graph.node
+        if (node.domain, node.op_type) in functions
+    ]
 
 
 @functools.cache

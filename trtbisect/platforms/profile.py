@@ -40,8 +40,7 @@ def corners(flow: Flow, options: Options) -> tuple[list[Corner], list[Finding]]:
         name: replace(spec, shape=spec.shape and (None,) * len(spec.shape))
         for name, spec in inputs.items()
     }
-    bounds = (options.min_shapes, options.opt_shapes, options.max_shapes)
-    points = resolve_profiles(relaxed, bounds, options.shapes)[1]
+    points = resolve_profiles(relaxed, options.shape_bounds, options.shapes)[1]
     refusals = [_fixed_axis(point, inputs) for point in points]
     possible = [point for point, refusal in zip(points, refusals, strict=True) if not refusal]
     found = [corner for point in possible or [{}] if (corner := _corner(flow, inputs, point))]

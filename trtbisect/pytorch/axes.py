@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from trtbisect.core.arrays import Shape
+from trtbisect.core.arrays import Shape, size_of
 from trtbisect.graph.model import Dimension
-from trtbisect.pytorch.feeds import Feeds, size_of
+from trtbisect.pytorch.feeds import Feeds
 from trtbisect.pytorch.program import Program
 from trtbisect.pytorch.runner import ForwardError
 from trtbisect.samples.inputs import Inputs

@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import dataclass, replace
 
-from trtbisect.core.arrays import Arrays
+from trtbisect.core.arrays import Arrays, shapes_of
 from trtbisect.core.errors import BackendError, first_line
 from trtbisect.core.findings import Finding
 from trtbisect.pytorch import exporters
 from trtbisect.pytorch.axes import Layout
 from trtbisect.pytorch.bugs import Bug
 from trtbisect.pytorch.exporters import Exporter, Request
-from trtbisect.pytorch.feeds import Feeds, shapes_of
+from trtbisect.pytorch.feeds import Feeds
 from trtbisect.pytorch.job import Export, Job, Outcome
 from trtbisect.pytorch.places import place_of
 from trtbisect.pytorch.proof import Prover

@@ -19,6 +19,7 @@ from trtbisect.analysis.source_map import (
     scoped_module,
 )
 from trtbisect.core.arrays import Arrays
+from trtbisect.graph.wire import nested_graphs
 from trtbisect.pytorch.axes import BATCH, Layout
 from trtbisect.pytorch.places import joined
 from trtbisect.pytorch.program import Program
@@ -178,7 +179,7 @@ def _finish(path: Path, request: Request, exporter: Exporter) -> None:
     paths = (
         module.module_paths() if isinstance(module, Program) else set(request.runner.paths.values())
     )
-    for node in _nodes(model.graph):
+    for node in (node for graph in nested_graphs(model.graph) for node in graph.node):
         if scripted:
             node.name = re.sub(r"^/model(?=/)", "", node.name)
         # Most of a recorded stack is torch's own code, and ours.
@@ -229,11 +230,3 @@ def _declare_inputs(graph: onnx.GraphProto, layout: Layout) -> None:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in renames:
                 dim.dim_param = renames[dim.dim_param]
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g)

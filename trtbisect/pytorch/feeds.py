@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,9 +11,8 @@ import numpy as np
 import onnx
 import torch
 
-from trtbisect.core.arrays import Array, Arrays, Shape
+from trtbisect.core.arrays import Array, Arrays, cropped_or_repeated, shapes_of, size_of
 from trtbisect.core.errors import InputError, listed
-from trtbisect.core.limits import MAX_SAMPLES
 from trtbisect.core.memory import require_memory
 from trtbisect.core.options import Options
 from trtbisect.core.store import ArrayStore
@@ -25,15 +23,13 @@ from trtbisect.pytorch.program import Program
 from trtbisect.pytorch.runner import ForwardError, Runner, to_array
 from trtbisect.pytorch.signature import bind
 from trtbisect.pytorch.watch import Habits
-from trtbisect.samples.conform import conform
-from trtbisect.samples.files import Given, read_source
+from trtbisect.samples.files import Given
 from trtbisect.samples.flags import parse_ranges, parse_shapes, trtexec_shapes
 from trtbisect.samples.generate import Generator, choose_roles
+from trtbisect.samples.given import keep_given, read_given
 from trtbisect.samples.inputs import InputSpec
-from trtbisect.samples.loader import run_loader
 from trtbisect.samples.profiles import Point, resolve_profiles
 from trtbisect.samples.roles import Kind
-from trtbisect.samples.sample import Sample
 
 _NO_GRAPH = Flow(Model(Graph("", (), (), ()), {}, {}, {}, onnx.ModelProto()))
 _INTEGER_NAME = re.compile(r"(?i)(^|_)(ids?|idx|tokens?|index|indices|labels?|lens?|lengths?)$")
@@ -41,18 +37,9 @@ _FLOAT, _INTEGER, _BOOL = np.dtype(np.float32), np.dtype(np.int64), np.dtype(boo
 _MOST_TRIES = 30
 
 
-def size_of(point: Point) -> int:
-    return sum(map(math.prod, point.values()))
-
-
-def shapes_of(feeds: Arrays) -> dict[str, Shape]:
-    return {name: array.shape for name, array in feeds.items()}
-
-
 class Feeds:
     def __init__(self, loaded: Loaded, options: Options, store: ArrayStore) -> None:
         self._options = options
-        self._store = store
         self._keeps_types = isinstance(loaded.module, Program)
         flagged = _flagged(options)
         given = _given(options, flagged or _parameter_names(loaded))
@@ -62,13 +49,12 @@ class Feeds:
         self.runner = Runner(loaded.module, signature)
         self.examples = {name: self._array(t) for name, t in signature.examples.items()}
         self.inputs = {name: InputSpec(name, _FLOAT, None) for name in signature.names}
-        bounds = (options.min_shapes, options.opt_shapes, options.max_shapes)
+        bounds = options.shape_bounds
         self.profiles, self.points = resolve_profiles(self.inputs, bounds, options.shapes)
         self.inputs = {name: self._spec(name, first) for name in signature.names}
         resolve_profiles(self.inputs, bounds, options.shapes)  # Now the ranks can be checked.
-        self.samples = self._read(itertools.chain([first], given)) if first else []
-        if not first and (options.inputs is not None or options.data_loader_script):
-            raise InputError("The inputs hold no sample. Supply at least one.")
+        everything = itertools.chain([first] if first else [], given)
+        self.samples = keep_given(everything, self.inputs, {}, store) if options.has_samples else []
 
     def _array(self, value: Any) -> Array:
         array = to_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
@@ -97,15 +83,6 @@ class Feeds:
         open_shape = None if shape is None else (None,) * len(shape)
         return InputSpec(name, dtype, open_shape, 0 if shape else None)
 
-    def _read(self, given: Iterator[Given]) -> list[Sample]:
-        samples = [
-            Sample.keep(label, conform(label, arrays, self.inputs, {}), self.inputs, self._store)
-            for label, arrays in itertools.islice(given, MAX_SAMPLES + 1)
-        ]
-        if len(samples) > MAX_SAMPLES:
-            raise InputError(f"There are more than {MAX_SAMPLES:,} samples. Pass fewer.")
-        return samples
-
     @property
     def examples_are_data(self) -> bool:
         """Zeros or ones only stand for a shape."""
@@ -133,7 +110,7 @@ class Feeds:
         return {
             name: noise[name]
             if not array.size or (stale and roles[name].kind is Kind.LENGTHS)
-            else _fitted(array, point[name])
+            else cropped_or_repeated(array, point[name])
             for name, array in data.items()
         }
 
@@ -203,14 +180,6 @@ class Feeds:
         return [other for other in (_INTEGER, _FLOAT, _BOOL) if other != dtype]
 
 
-def _fitted(array: Array, shape: Shape) -> Array:
-    if array.ndim != len(shape):
-        return np.resize(array, shape)
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array
-
-
 def _flagged(options: Options) -> dict[str, int]:
     """The rank of each input that a shape flag names."""
     ranks: dict[str, int] = {}
@@ -234,7 +203,4 @@ def _parameter_names(loaded: Loaded) -> list[str]:
 def _given(options: Options, names: Any) -> Iterator[Given]:
     # The names let a folder of <name>.npy files be read as one sample.
     inputs = {name: InputSpec(name, _FLOAT, None) for name in names}
-    if options.inputs is not None:
-        yield from read_source(options.inputs, inputs)
-    if options.data_loader_script:
-        yield from run_loader(str(options.data_loader_script), inputs)
+    return read_given(options, inputs)

@@ -13,7 +13,7 @@ import torch
 from trtbisect.analysis.reference import Reference
 from trtbisect.analysis.source_map import with_sources
 from trtbisect.analysis.subject import Subject
-from trtbisect.core.arrays import Arrays
+from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.store import ArrayStore
@@ -21,7 +21,7 @@ from trtbisect.pytorch import behaviour, structure
 from trtbisect.pytorch.axes import Layout, lay_out
 from trtbisect.pytorch.bugs import Bug
 from trtbisect.pytorch.conversion import Conversion
-from trtbisect.pytorch.feeds import Feeds, size_of
+from trtbisect.pytorch.feeds import Feeds
 from trtbisect.pytorch.job import Job, Outcome
 from trtbisect.pytorch.load import Loaded, load
 from trtbisect.pytorch.members import all_tensors

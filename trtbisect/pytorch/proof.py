@@ -10,10 +10,10 @@ import onnxruntime as ort
 from trtbisect.core.arrays import Array, Arrays, relative_error, shape_text
 from trtbisect.core.errors import first_line
 from trtbisect.core.findings import figure
+from trtbisect.core.sessions import literal_options
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.read import read_model
 
-_FATAL_ONLY = 4
 # fp32 noise around a result that should be zero.
 _NEGLIGIBLE = 1e-6
 _SELECTIONS = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")
@@ -33,11 +33,8 @@ class Prover:
         self.flow = Flow(read_model(path)[0])
         chosen = (n.outputs[-1] for n in self.flow.nodes.values() if n.op in _SELECTIONS)
         self._selected = self.flow.downstream(chosen)
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL_ONLY
+        options = literal_options()
         options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session: Any = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def check(self, feeds: Arrays, expected: Arrays) -> Verdict:

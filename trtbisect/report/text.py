@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trtbisect.core.findings import Finding, figure
-from trtbisect.core.results import Analysis, InputScale, RunResult, SweepResult, Verdict
+from trtbisect.core.results import (
+    Analysis,
+    InputScale,
+    RunResult,
+    SamplesInfo,
+    SweepResult,
+    Verdict,
+)
 from trtbisect.core.score import Score
 
 
@@ -73,8 +80,9 @@ def headline(result: RunResult) -> str:
     return f"The model {state} in plain {precision}, and passes with {pins} pinned to fp32."
 
 
-def samples_text(result: Analysis) -> str:
-    samples = result.samples
+def samples_text(samples: SamplesInfo | None) -> str | None:
+    if samples is None:
+        return None
     text = plural(samples.count, "generated sample" if samples.generated else "sample")
     if samples.runs != samples.count:
         text += f", regrouped into {plural(samples.runs, 'batch')}"

@@ -1,19 +1,16 @@
 """Build the set of samples that a verdict rests on."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trtbisect.core.arrays import Arrays
-from trtbisect.core.errors import InputError, listed
-from trtbisect.core.limits import MAX_SAMPLES
+from trtbisect.core.arrays import Arrays, size_of
+from trtbisect.core.errors import listed
 from trtbisect.core.memory import require_memory
 from trtbisect.core.store import ArrayStore
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
-from trtbisect.samples.conform import conform, rounded_to_inputs
-from trtbisect.samples.files import Given
+from trtbisect.samples.conform import rounded_to_inputs
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.generate import Generator, choose_roles, data_ranges, schedule
 from trtbisect.samples.inputs import Inputs
@@ -35,17 +32,6 @@ class Collector:
     profiles: Sequence[Profile]
     points: Sequence[Point]
     store: ArrayStore
-
-    def read(self, given: Iterable[Given]) -> list[Sample]:
-        kept: list[Sample] = []
-        for label, arrays in given:
-            if len(kept) == MAX_SAMPLES:
-                raise InputError(f"There are more than {MAX_SAMPLES:,} samples. Pass fewer.")
-            feeds = conform(label, arrays, self.inputs, self.half_inputs)
-            kept.append(Sample.keep(label, feeds, self.inputs, self.store))
-        if not kept:
-            raise InputError("The inputs hold no sample. Supply at least one.")
-        return kept
 
     def supplied(self, kept: list[Sample], accepts: Callable[[Arrays], bool]) -> SampleSet:
         for point in self.points:
@@ -103,7 +89,7 @@ class Collector:
 
     def require_room(self, point: Point, inputs_only: bool = False) -> None:
         what, advice = f"Running {trtexec_shapes(point)}", "Use a smaller profile or sample."
-        values = sum(map(math.prod, point.values()))
+        values = size_of(point)
         require_memory(12 * values, what, advice)
         if values >= _ESTIMATE_FROM and not inputs_only:
             require_memory(2 * peak_activation_bytes(self.flow.model, point), what, advice)

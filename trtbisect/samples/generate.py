@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtbisect.core.arrays import Array, Arrays, Shape
+from trtbisect.core.arrays import Array, Arrays, Shape, size_of
 from trtbisect.core.errors import InputError
 from trtbisect.graph.flow import Flow
 from trtbisect.samples.inputs import Inputs, InputSpec, batch_size, unknown_input
@@ -85,7 +85,7 @@ def data_ranges(roles: Mapping[str, Role], inputs: Inputs) -> dict[str, tuple[fl
 def schedule(points: Sequence[Point], inputs: Inputs) -> list[Point]:
     """Each point once, then the smallest again until every kind of row has had its turn."""
     rows = sum(batch_size(inputs, point) or 1 for point in points)
-    smallest = min(points, key=lambda point: sum(map(math.prod, point.values())))
+    smallest = min(points, key=size_of)
     repeats = math.ceil((ROW_KINDS - rows) / (batch_size(inputs, smallest) or 1))
     return [*points, *[smallest] * repeats]
 

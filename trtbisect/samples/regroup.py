@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trtbisect.core.arrays import Arrays, Shape
+from trtbisect.core.arrays import Arrays, Shape, cropped_or_repeated
 from trtbisect.core.errors import InputError
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.inputs import Inputs, batch_size, named_sizes
@@ -55,10 +55,7 @@ def stretched(samples: Sequence[Sample], point: Point, inputs: Inputs) -> Sample
 
     def load() -> Arrays:
         feeds = source.load()
-        for name, shape in shapes.items():
-            for axis, size in enumerate(shape if feeds[name].size else ()):
-                feeds[name] = feeds[name].take(range(size), axis, mode="wrap")
-        return feeds
+        return {name: cropped_or_repeated(feeds[name], shape) for name, shape in shapes.items()}
 
     label = f"{source.label} stretched to {trtexec_shapes(point)}"
     return Sample(label, shapes, batch_size(inputs, shapes), load)

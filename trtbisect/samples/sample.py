@@ -1,10 +1,9 @@
 """One run's worth of inputs, and a set of those."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trtbisect.core.arrays import Arrays, Shape
+from trtbisect.core.arrays import Arrays, Shape, shapes_of, size_of
 from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.samples.inputs import Inputs, batch_size
 
@@ -18,12 +17,12 @@ class Sample:
 
     @classmethod
     def keep(cls, label: str, feeds: Arrays, inputs: Inputs, store: ArrayStore) -> "Sample":
-        shapes = {name: array.shape for name, array in feeds.items()}
+        shapes = shapes_of(feeds)
         return cls(label, shapes, batch_size(inputs, shapes), store.keep(feeds))
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return size_of(self.shapes)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def score_guided(engine: Engine, case: Case, judge: Judge) -> Score:
 def _attempt(engine: Engine, case: Case, judge: Judge, choices: Stored | None) -> Score:
     try:
         got = next(engine.run([replace(case.job, choices=choices)]))
-        score = judge.score(got, case.expected(), case.sample.batch)
+        score = judge.score(got, case.expected(), case.sample.batch, case.masks)
     except RunFailure as failure:
         score = Score(math.inf, problem=str(failure))
     return replace(score, sample=case.sample.label)

@@ -70,11 +70,10 @@ def compare(
             result = _compare(session, pins_of(plan, session.subject.flow), engine, folder, command)
     except BrokenSource as broken:
         result = CompareResult(score=None, summary=_NOT_PRECISION, **broken.results())
-        result = publish_report(
-            result, broken.source.stem, out, broken.source.files, None, progress
-        )
+        source = broken.source.protecting([*plan_files, *filter(None, [engine])])
+        result = publish_report(result, source, out, progress, beside=[csv])
     if csv:
-        write_text(Path(csv), csv_text(Layer, result.layers))
+        write_text(Path(csv).expanduser(), csv_text(Layer, result.layers))
     return result
 
 

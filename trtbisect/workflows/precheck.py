@@ -66,17 +66,17 @@ def precheck(
             "versions": versions(),
             "invocation": invocation("precheck", source.label, given, board=board, out=out),
         }
-        protected, flow = [*source.files, *options.input_files()], None
-        if source.onnx is None or status_of(source.findings) is Status.FAIL:
+        flow = None
+        if source.onnx is None or source.broken:
             summary = "The PyTorch model has a fault that must be fixed before it is exported."
             result = PrecheckResult(
                 ok=False, summary=summary, checks=[], findings=source.findings, **shared
             )
         else:
             inspection = _Inspection(source, source.onnx, hardware, detected, progress)
-            protected, flow = [*protected, *inspection.data_files], inspection.flow
+            source, flow = source.protecting(inspection.data_files), inspection.flow
             result = inspection.result(target, options, shared)
-        return publish_report(result, source.stem, out, protected, flow, progress)
+        return publish_report(result, source, out, progress, flow)
 
 
 def _aim(

@@ -60,7 +60,7 @@ def emulate(
     profile_holds: bool,
     progress: Progress,
 ) -> Emulation:
-    supplied = options.inputs is not None or options.data_loader_script is not None
+    supplied = options.has_samples
     options = replace(options, jetpack=None, tensorrt=None, ssh=None, weights=None)
     # With no point left, the samples get the usual small sizes.
     usable = [c for c in corners if not c.faults and (c.activations <= _QUICK_BYTES or not c.given)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from trtbisect.core.files import write_text
@@ -13,6 +12,7 @@ from trtbisect.graph.flow import Flow
 from trtbisect.report.html import render
 from trtbisect.report.tables import json_text
 from trtbisect.workflows.out_folder import PAGE, REPORT, REPORTS, OutFolder
+from trtbisect.workflows.sources import Source
 
 Reported = TypeVar("Reported", bound=Result)
 
@@ -33,13 +33,15 @@ def publish(
 
 def publish_report(
     result: Reported,
-    stem: str,
+    source: Source,
     out: StrPath | None,
-    protected: Sequence[Path],
-    flow: Flow | None,
     progress: Progress,
+    flow: Flow | None = None,
     superseded: Iterable[str] = (),
+    beside: Sequence[StrPath | None] = (),
 ) -> Reported:
-    folder = OutFolder.for_model(stem, out, protected, REPORTS)
+    """For a result with nothing staged. `beside` are the other files that the command writes."""
+    folder = OutFolder.for_model(source.stem, out, source.files, REPORTS)
+    folder.check_beside(*beside)
     with folder.claim(progress):
         return publish(result, folder, flow, superseded)

@@ -38,8 +38,7 @@ def run(
             result = _run(session, out, engine, command)
     except BrokenSource as broken:
         result = RunResult(verdict=Verdict.NOT_PRECISION, **broken.results())
-        source = broken.source
-        result = publish_report(result, source.stem, out, source.files, None, progress, DELIVERY)
+        result = publish_report(result, broken.source, out, progress, superseded=DELIVERY)
     if engine and "engine" in result.files:
         copy_file(result.files["engine"], engine)
     elif engine and os.path.lexists(engine):

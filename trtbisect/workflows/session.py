@@ -1,6 +1,5 @@
 """The steps that the commands share: load the model, gather samples, run the reference."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -27,9 +26,8 @@ from trtbisect.platforms.targets import resolve_target
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 from trtbisect.samples.collect import Collector
-from trtbisect.samples.files import read_source
 from trtbisect.samples.flags import parse_ranges, trtexec_shapes
-from trtbisect.samples.loader import run_loader
+from trtbisect.samples.given import keep_given, read_given
 from trtbisect.samples.profiles import Point, Profile, resolve_profiles
 from trtbisect.samples.regroup import batch_of
 from trtbisect.samples.sample import Sample, SampleSet
@@ -80,7 +78,7 @@ def open_session(model: object, options: Options, progress: Progress) -> Iterato
     with ExitStack() as resources:
         scratch = resources.enter_context(scratch_folder())
         source = resolve_source(model, options, scratch, progress)
-        if source.onnx is None or not all(finding.warning for finding in source.findings):
+        if source.onnx is None or source.broken:
             raise BrokenSource(source)
         try:
             with progress.step("Loading the model"):
@@ -114,10 +112,9 @@ class Session:
         self.resources = resources
         self.target = resolve_target(options.jetpack, options.tensorrt)
         self.notes = [*source.notes, *subject.notes]
-        self.protected = [*source.files, *subject.files, *options.input_files()]
+        self.protected = [*source.files, *subject.files]
         """The user's files, which no output may replace."""
-        bounds = (options.min_shapes, options.opt_shapes, options.max_shapes)
-        profiles, points = resolve_profiles(subject.inputs, bounds, options.shapes)
+        profiles, points = resolve_profiles(subject.inputs, options.shape_bounds, options.shapes)
         self.collector = Collector(
             subject.flow, subject.inputs, subject.half_inputs, profiles, points, store
         )
@@ -132,15 +129,10 @@ class Session:
 
     def given_samples(self) -> list[Sample]:
         """The user's own, as they came. Empty if there are none."""
-        sources, loader = self.options.inputs, self.options.data_loader_script
-        if sources is None and loader is None:
+        if not self.options.has_samples:
             return []
-        inputs = self.subject.inputs
-        given = itertools.chain(
-            () if sources is None else read_source(sources, inputs),
-            () if loader is None else run_loader(str(loader), inputs),
-        )
-        return self.collector.read(given)
+        inputs, half_inputs = self.subject.inputs, self.subject.half_inputs
+        return keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
 
     def start(self) -> None:
         if given := self.given_samples():

@@ -34,6 +34,13 @@ class Source:
     exported: bool
     export: Export | None = None
 
+    def protecting(self, files: list[Path]) -> "Source":
+        return replace(self, files=[*self.files, *files])
+
+    @property
+    def broken(self) -> bool:
+        return not all(finding.warning for finding in self.findings)
+
 
 def resolve_source(
     model: object, options: Options, scratch: Path, progress: Progress, opset: int | None = None
@@ -48,7 +55,8 @@ def resolve_source(
                 f"--weights is for a PyTorch source such as net.py:build, and {path} is not one. "
                 "Leave it out."
             )
-        return Source(path, str(path), path.stem, [path], [], [], options, exported=False)
+        files = [path, *options.input_files()]
+        return Source(path, str(path), path.stem, files, [], [], options, exported=False)
 
     limit = _opset_for_target(options)
     if opset and limit and opset > limit and limit != _NEWEST_OPSET:

@@ -70,13 +70,12 @@ def sweep(
             summary=str(broken),
             **broken.results(),
         )
-        result = publish_report(
-            result, broken.source.stem, out, broken.source.files, None, progress
-        )
+        source = broken.source.protecting(plan_files)
+        result = publish_report(result, source, out, progress, beside=[csv, junit])
     if csv:
-        write_text(Path(csv), csv_text(Cell, result.cells))
+        write_text(Path(csv).expanduser(), csv_text(Cell, result.cells))
     if junit:
-        write_text(Path(junit), junit_text(result))
+        write_text(Path(junit).expanduser(), junit_text(result))
     return result
 
 

@@ -1,7 +1,6 @@
 """The words of the first screen, and the facts that repeat a run."""
 
 from dataclasses import dataclass, field
-from typing import cast
 
 from trtbisect.core.precheck_results import PrecheckResult, Status
 from trtbisect.core.results import (
@@ -56,7 +55,7 @@ def settings(result: Result) -> Rows:
         ("Precision", result.precision.value),
         ("Tolerance", f"{result.tolerance:g}"),
         *(_analysis_settings(result) if isinstance(result, Analysis) else []),
-        ("Samples", _samples_text(result)),
+        ("Samples", words.samples_text(result.samples)),
         ("Shapes", "; ".join(result.samples.shapes) if result.samples else None),
         ("Files", ", ".join(path.name for path in result.files.values())),
         ("Versions", ", ".join(f"{name} {number}" for name, number in result.versions.items())),
@@ -77,11 +76,6 @@ def _backend_text(backend: BackendInfo) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _samples_text(result: Analysis | PrecheckResult) -> str | None:
-    # The wording reads only `samples`, which both kinds of result have.
-    return words.samples_text(cast(Analysis, result)) if result.samples else None
-
-
 def _pass_or_fail(result: Result) -> str:
     return "PASS" if result.ok else "FAIL"
 
@@ -97,7 +91,7 @@ def _analysis(
     scale = result.input_scale
     rows = [
         *rows,
-        ("Samples", words.samples_text(result)),
+        ("Samples", words.samples_text(result.samples)),
         ("Inputs", words.scale_text(scale) if scale else None),
     ]
     emulated = result.backend.emulated
@@ -164,7 +158,7 @@ def _precheck(result: PrecheckResult) -> Summary:
             ("Target", result.target.description),
             ("Unknown", ", ".join(open_checks)),
             ("Pins", result.pinning),
-            ("Samples", _samples_text(result)),
+            ("Samples", words.samples_text(result.samples)),
         ],
         instruction="This finds the pins:" if result.next_command else None,
         command=result.next_command,
