@@ -467,3 +467,16 @@ def test_padding_does_not_drown_a_fault_in_the_real_tokens(emulated):
     np.savez("whole.npz", x=x, attention_mask=np.ones_like(mask))
     assert emulated("--inputs=whole.npz")["verdict"] == "clean"
     assert "shift" in emulated("--inputs=padded.npz")["pinned"]
+
+
+def test_durations_are_judged_even_behind_a_selection(emulated):
+    text = """g (float[40] x) => (float[?] y) {
+        positive = Greater(x, zero)
+        kept = Compress(x, positive)
+        [shift] far = Add(kept, offset)
+        seconds = Sub(far, offset)
+        frames = Ceil(seconds)
+        total = ReduceSum<keepdims = 0>(frames)
+        y = Range(zero, total, one) }"""
+    save(text, zero=np.float32(0), one=np.float32(1), offset=np.float32(1500))
+    assert "shift" in emulated("--val-range=[0.6,1.4]")["pinned"]

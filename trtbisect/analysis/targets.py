@@ -46,6 +46,8 @@ def find_targets(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> l
         for name in _data_behind(node, flow)
         if model.is_float(name) and name in flow.varying and name not in opaque
     ]
+    # A rounding may follow the reference by a whole step, so its input counts wherever it stands.
+    feeding += [node.inputs[0] for node in runnable if node.name in flow.length_roundings]
     axes = {
         node.inputs[0]: ranking_axis(node)
         for node in selections
