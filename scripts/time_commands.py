@@ -1,4 +1,7 @@
-"""Time each command on the emulator: python -m scripts.time_commands MODEL [SHAPES [COMMAND...]]"""
+"""Time each command on the emulator: python -m scripts.time_commands MODEL [SHAPES [COMMAND...]]
+
+For a PyTorch source, that is `export` unless others are named.
+"""
 
 import shutil
 import sys
@@ -9,14 +12,16 @@ from pathlib import Path
 
 import trtbisect
 from scripts.benchmark.measure import measure
+from trtbisect.pytorch.origin import torch_origin
 
 
 def main(model: str, shapes: str = "", *chosen: str) -> None:
     out = Path(tempfile.mkdtemp(prefix="trtbisect-timing-"))
     model, plan = str(Path(model).resolve()), out / "plan.json"
+    sized = [f"--shapes={shapes}"] * bool(shapes)
     options = trtbisect.Options(backend="emulate", shapes=shapes or None)
     on_jetson = trtbisect.Options(shapes=shapes or None, jetpack="6.2")
-    shared = ["--backend=emulate", f"--out={out}", *[f"--shapes={shapes}"] * bool(shapes)]
+    shared = ["--backend=emulate", f"--out={out}", *sized]
     commands: dict[str, tuple[list[str], Callable[[], object]]] = {
         "run": (shared, lambda: trtbisect.run(model, options, out=out)),
         "compare": (shared, lambda: trtbisect.compare(model, options, out=out)),
@@ -31,6 +36,13 @@ def main(model: str, shapes: str = "", *chosen: str) -> None:
         ),
         "repro": (shared, lambda: trtbisect.repro(model, out, options)),
     }
+    if torch_origin(model):
+        exported = out / "exported.onnx"
+        commands["export"] = (
+            [f"--output={exported}", *sized],
+            lambda: trtbisect.export(model, exported, options),
+        )
+        chosen = chosen or ("export",)
     print("| Command | CLI (s) | Peak memory (MB) | API (s) |\n|---|---|---|---|")
     for name in chosen or commands:
         flags, call = commands[name]

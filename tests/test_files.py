@@ -195,3 +195,10 @@ def test_a_tilde_after_an_equals_sign_means_home(command, flag, cli, zoo, tmp_pa
     assert cli(*arguments, f"{flag}=~/table").code == 1
     assert (tmp_path / "table").is_file()
     assert not Path("~").exists()
+
+
+def test_a_plan_of_the_first_release_still_opens_whole_and_fits(cli):
+    tests = Path(__file__).parent
+    model, plan = tests.parent / "models" / "example.onnx", tests / "fixtures" / "plan-0.1.0.json"
+    assert Plan.load(plan).to_dict() == json.loads(plan.read_bytes())
+    assert cli("compare", model, "--plan", plan, "--backend=emulate").code == 0

@@ -72,8 +72,8 @@ class Judge:
             scores = [Score(self._discrete_error(*row)) for row in rows]
         else:
             scores = [self._float_score(target, *row) for row in rows]
-            for mask in masks if target.delivered and len(rows) == len(expected) else ():
-                if mask.shape == expected.shape[:2]:
+            for mask in masks if target.delivered else ():
+                if mask.shape == expected.shape[:2] and len(mask) == len(rows):
                     scores = list(map(partial(self._with_tokens, target), scores, rows, mask))
         return Score.worst(
             replace(score, tensor=target.name, row=index if len(rows) > 1 else None)

@@ -20,7 +20,7 @@ from trtbisect.graph.infer import upgraded, with_inferred_types
 from trtbisect.graph.lowering import find_lowering, quantized_nodes
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.normalize import normalized, without_dead_nodes
-from trtbisect.graph.read import read_model
+from trtbisect.graph.read import Reader, read_model
 from trtbisect.graph.weights import check_supported
 from trtbisect.runtime.support import runnable_nodes, with_runtime_types
 from trtbisect.samples.inputs import describe_inputs
@@ -39,8 +39,10 @@ def typed(model: Model) -> Model:
 
 class Subject:
     @classmethod
-    def load(cls, path: Path, precision: Precision, accumulate: bool = False) -> "Subject":
-        model, data_files = read_model(path)
+    def load(
+        cls, path: Path, precision: Precision, accumulate: bool = False, read: Reader = read_model
+    ) -> "Subject":
+        model, data_files = read(path)
         return cls(model, precision, accumulate, [path, *data_files])
 
     def __init__(

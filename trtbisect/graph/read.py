@@ -1,5 +1,6 @@
 """Open a model file, or say what the file is instead."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -11,6 +12,8 @@ from trtbisect.graph.decode import decode
 from trtbisect.graph.model import Model
 from trtbisect.graph.weights import WeightReader
 from trtbisect.graph.wire import parse_lazily
+
+Reader = Callable[[Path], tuple[Model, list[Path]]]
 
 PROTOBUF_LIMIT = 2**31 - 1
 

@@ -1,5 +1,6 @@
 """`trtbisect precheck`: will the model parse, fit and survive 16 bits on that target?"""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -135,8 +136,9 @@ class _Inspection:
     ) -> None:
         self._source, self._board, self._detected = source, board, detected
         self._options = options = source.options
+        read = functools.cache(read_model)  # The emulation shares these weights.
         with progress.step("Reading the graph"):
-            model, self.data_files = read_model(path)
+            model, self.data_files = read(path)
             try:
                 model = typed(model)
             except InputError:  # onnxruntime's objection to a node is the emulator's business.
@@ -145,7 +147,7 @@ class _Inspection:
             self._calls = function_calls(path, model)
             self._corners, faults = corners(self.flow, options)
             self._clamped = half.clamped_weights(self.flow, options.precision)
-        self._emulation = emulate(path, model, options, self._corners, not faults, progress)
+        self._emulation = emulate(path, read, options, self._corners, not faults, progress)
         self._shape_faults = faults or self._emulation.shape_faults
         self._largest = max(self._corners, key=lambda corner: corner.activations, default=None)
         self._memory = None

@@ -17,8 +17,9 @@ from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
 from trtbisect.graph import ops
-from trtbisect.graph.infer import checker_complaint
+from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
+from trtbisect.graph.read import Reader
 from trtbisect.platforms.element_types import beyond_int32
 from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.profile import Corner
@@ -54,7 +55,7 @@ class Emulation:
 
 def emulate(
     path: Path,
-    model: Model,
+    read: Reader,
     options: Options,
     corners: Sequence[Corner],
     profile_holds: bool,
@@ -71,7 +72,7 @@ def emulate(
         options = replace(options, min_shapes=None, opt_shapes=None, max_shapes=None, shapes=points)
     session, past_the_flags = None, False
     try:
-        with open_session(path, options, progress) as session:
+        with open_session(path, options, progress, read) as session:
             if options.val_range is not None:
                 subject = session.subject
                 choose_roles(subject.inputs, subject.flow, parse_ranges(options.val_range), False)
@@ -83,7 +84,7 @@ def emulate(
         fault = _shape_fault(error, sizes_are_the_users and past_the_flags)
         if fault and (usable or supplied):
             return replace(_unknown("The graph cannot run those shapes."), shape_faults=[fault])
-        if past_the_flags or (session is None and not _invalid(model)):
+        if past_the_flags or (session is None and not _invalid(with_inferred_types(read(path)[0]))):
             return _unknown(str(error))
         raise
     except KernelError as error:

@@ -22,6 +22,7 @@ from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, InputScale, SamplesInfo
 from trtbisect.core.store import ArrayStore
+from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import resolve_target
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
@@ -74,7 +75,9 @@ def _settings(source: Source) -> dict[str, Any]:
 
 
 @contextmanager
-def open_session(model: object, options: Options, progress: Progress) -> Iterator["Session"]:
+def open_session(
+    model: object, options: Options, progress: Progress, read: Reader = read_model
+) -> Iterator["Session"]:
     with ExitStack() as resources:
         scratch = resources.enter_context(scratch_folder())
         source = resolve_source(model, options, scratch, progress)
@@ -82,7 +85,7 @@ def open_session(model: object, options: Options, progress: Progress) -> Iterato
             raise BrokenSource(source)
         try:
             with progress.step("Loading the model"):
-                subject = Subject.load(source.onnx, options.precision, options.accumulate)
+                subject = Subject.load(source.onnx, options.precision, options.accumulate, read)
             yield Session(source, subject, progress, ArrayStore(scratch), resources)
         except (MemoryError, KernelError) as error:
             if isinstance(error, KernelError) and not error.out_of_memory:
