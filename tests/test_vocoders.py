@@ -11,10 +11,15 @@ from tests.graphs import error, in_onnxruntime, in_true_fp16, noise, save
 from trtbisect.analysis.engine_judge import EngineJudge
 
 FRAMES, HOP = 4, 8000
+TIMED = """loudest = ReduceMax<axes = [1, 2], keepdims = 0>(level)
+    pause = Mul(loudest, cut)
+    rounded = Round(pause)
+    start = Cast<to = 7>(rounded)
+    wave = Slice(whole, start, end, last)"""
 OSCILLATOR = {"sum", "angle", "sine"}
 
 
-def vocoder(channels=1, offset=0, path="model.onnx", detune=1, gain=1):
+def vocoder(channels=1, offset=0, path="model.onnx", detune=1, gain=1, cut=0):
     """The pitch passes through `offset`, where a large one costs it digits."""
     text = f"""g (float[1, 8] x) => (float[1, {channels}, ?] wave) {{
         [predict] logits = MatMul(x, w)
@@ -27,8 +32,9 @@ def vocoder(channels=1, offset=0, path="model.onnx", detune=1, gain=1):
         [sum] phase = CumSum(pitch, axis)
         [angle] angle = Mul(phase, circle)
         [sine] source = Sin(angle)
-        wave = ConvTranspose(source, taps) }}"""
-    scalars = {"offset": offset, "one": 1, "rate": 0.0213 * detune, "circle": 2 * np.pi}
+        whole = ConvTranspose(source, taps)
+        {TIMED if cut else "wave = Identity(whole)"} }}"""
+    scalars = {"cut": cut, "offset": offset, "one": 1, "rate": 0.0213 * detune, "circle": 2 * np.pi}
     np.savez("inputs.npz", x=noise(1, 8, seed=1))
     return save(
         text,
@@ -36,6 +42,8 @@ def vocoder(channels=1, offset=0, path="model.onnx", detune=1, gain=1):
         w=noise(1, 8, FRAMES),
         frame=np.repeat(np.arange(FRAMES), HOP),
         axis=np.int64(2),
+        last=np.int64([-1]),
+        end=np.int64([FRAMES * HOP]),
         taps=gain * noise(1, channels, 3),
         **{name: np.float32(value) for name, value in scalars.items()},
     )
@@ -78,6 +86,20 @@ def test_an_engine_is_judged_by_ear(change, right):
         assert judge.score({"wave": got}, case, 0.05).passes(0.05) == right
         assert not judge.score({"wave": got[..., 1:]}, case, 0.05).passes(0.05)
         assert not judge.sees_everything
+
+
+@pytest.mark.parametrize(
+    ("change", "right"),
+    [({"cut": 200}, True), ({"cut": 200, "gain": 1.5}, False), ({"cut": 20000}, False)],
+)
+def test_an_engine_may_round_a_duration_the_other_way(change, right):
+    vocoder(cut=100)
+    (got,) = in_onnxruntime(vocoder(path="other.onnx", **change), dict(np.load("inputs.npz")))
+    with reference_session(Path("model.onnx"), Path("inputs.npz")) as session:
+        (case,) = session.reference.cases
+        assert got.shape != case.expected()["wave"].shape
+        judge = EngineJudge(session.subject, [case])
+        assert judge.score({"wave": got}, case, 0.05).passes(0.05) == right
 
 
 @pytest.mark.parametrize(("detune", "outcome"), [(1.001, "right"), (1.006, "wrong")])

@@ -19,6 +19,8 @@ from trtbisect.runtime.ties import regret
 # Near-ties may swap this share of the selected rows for others.
 _SWAPPED_SHARE = 0.1
 _MOST_MATCHED_ROWS = 4096
+# Two frames more or less change a short utterance's total spectrum by up to 5%.
+_RETIMING_ALLOWANCE = 3
 
 
 class EngineJudge:
@@ -146,9 +148,13 @@ def _heard(target: Target, got: Array, wanted: Array, batch: int | None) -> Scor
     sides = rows_of(got, target, batch), rows_of(wanted, target, batch)
     if len(sides[0]) != len(sides[1]) or not np.isfinite(got).all():
         return None
-    if got.shape != wanted.shape:
-        # A duration was rounded the other way, which moves all that follows.
-        near = target.selected and abs(got.size - wanted.size) <= _SWAPPED_SHARE * wanted.size
-        return Score() if near else None
-    errors = (relative_error(*map(band_spectra, pair)) for pair in zip(*sides, strict=True))
-    return Score(max(errors), tensor=target.name)
+    bands = [
+        (band_spectra(ours), band_spectra(theirs)) for ours, theirs in zip(*sides, strict=True)
+    ]
+    if got.shape == wanted.shape:
+        return Score(max(relative_error(*pair) for pair in bands), tensor=target.name)
+    if not target.selected or abs(got.size - wanted.size) > _SWAPPED_SHARE * wanted.size:
+        return None
+    # A duration was rounded the other way and moves all that follows, so only totals compare.
+    errors = (relative_error(*(np.linalg.norm(side, axis=0) for side in pair)) for pair in bands)
+    return Score(max(errors) / _RETIMING_ALLOWANCE, tensor=target.name)
