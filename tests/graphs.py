@@ -20,6 +20,19 @@ LOUD_NORM = """
     [divide] normed = Div(loud, rms)
 """
 
+SELF_ATTENTION = """g (float[N, 4, H, W] x) => (float[N, 4, H, W] y) {
+    size = Shape(x)
+    leading = Shape<end = 2>(x)
+    rest = Constant<value = int64[1] {-1}>()
+    flat = Concat<axis = 0>(leading, rest)
+    keys = Reshape(x, flat)
+    queries = Transpose<perm = [0, 2, 1]>(keys)
+    scores = MatMul(queries, keys)
+    weights = Softmax<axis = 1>(scores)
+    mixed = MatMul(keys, weights)
+    y = Reshape(mixed, size)
+}"""
+
 
 def parse(text, opset=17, domains="", **weights):
     ir_version = 8 if opset < 21 else 10

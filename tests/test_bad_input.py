@@ -1,15 +1,18 @@
+import itertools
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbisect
-from tests.graphs import LOUD_NORM, noise, parse, save
+from tests.graphs import LOUD_NORM, SELF_ATTENTION, noise, parse, save
 from trtbisect.graph import decode
 
 LAYER = "g (float[N, 8] x) => (float[N, 200] y) { y = MatMul(x, w) }"
@@ -126,6 +129,21 @@ def test_an_unknown_flag_is_refused_by_name(run):
 def test_activations_too_large_for_memory(run):
     save("g (float[N, 1] x) => (float[N, N] y) { t = Transpose(x) y = MatMul(x, t) }")
     run("--shapes=x:2000000x1").refused("GB of memory")
+
+
+def test_activations_behind_a_computed_shape_are_counted(run):
+    save(SELF_ATTENTION)
+    run("--shapes=x:1x4x2000x2000").refused("GB of memory")
+
+
+@pytest.mark.parametrize("calls", range(8))
+def test_memory_that_runs_out_midway_is_no_evidence(calls, run, monkeypatch):
+    save(f"g (float[N, 1024] x) => (float[N, 1024] y) {{ {LOUD_NORM} y = Identity(normed) }}")
+    free = itertools.chain([1 << 40] * calls, itertools.repeat(0))
+    monkeypatch.setattr("trtbisect.core.memory.available_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=next(free)))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    run("--shapes=x:4200x1024").refused("Memory ran out")
 
 
 class Trap:

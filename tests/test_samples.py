@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polygraphy.json import save_json
 
-from tests.graphs import noise, save
+from tests.graphs import SELF_ATTENTION, noise, save
 from trtbisect import InputError, Options, Progress
 from trtbisect.cli.pasted import normalized, workspace_mib
 from trtbisect.samples.flags import parse_ranges, parse_shapes, trtexec_shapes
@@ -274,3 +274,8 @@ def test_a_voice_speaks_a_short_text_at_its_usual_speed():
     feeds = feeds_for()
     assert {(feed["speed"].item(), feed["ids"].shape) for feed in feeds} == {(1, (1, 16))}
     assert len({feed["volume"].item() for feed in feeds}) > 1
+
+
+def test_a_latent_image_does_not_get_the_size_of_a_photo():
+    save(SELF_ATTENTION)
+    assert {feeds["x"].shape for feeds in feeds_for()} == {(1, 4, 48, 48)}

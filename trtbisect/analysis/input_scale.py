@@ -47,7 +47,10 @@ def probe_input_scale(
         return bool(exposed or survey.non_finite.findings)
 
     factors = [bound / peak for bound in _BOUNDS if bound > peak]
-    first = bisect.bisect_left(factors, True, key=overflows)
+    try:
+        first = bisect.bisect_left(factors, True, key=overflows)
+    except MemoryError:
+        return None  # Larger values can set larger sizes. The verdict does not need this probe.
     safe = factors[first - 1] if first else 1.0
     if first == len(factors):
         return InputScale((low * safe, high * safe))

@@ -12,6 +12,7 @@ from trtbisect.analysis.subject import Subject
 from trtbisect.analysis.survey import Survey
 from trtbisect.backends.protocol import Job
 from trtbisect.core.arrays import Array
+from trtbisect.core.errors import InputError
 from trtbisect.core.progress import Progress
 from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.runtime.kernels import KernelError
@@ -56,6 +57,10 @@ class Reference:
             surveyed = self.survey.run(feeds, sample.label, seed)
         except KernelError as error:
             raise explain_failure(error, sample, self._subject) from error
+        except MemoryError as error:
+            raise InputError(
+                f"Memory ran out on {sample.label}. Use a smaller profile or sample."
+            ) from error
         check_batch_survives(surveyed.results, sample, self._subject)
         self.judge.learn(surveyed.results, sample.batch)
         phase_matters = any(

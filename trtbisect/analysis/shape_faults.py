@@ -18,11 +18,6 @@ class BakedBatch(InputError):
 
 def explain_failure(error: KernelError, sample: Sample, subject: Subject) -> InputError:
     node = error.node
-    if error.out_of_memory:
-        return InputError(
-            f"Memory ran out at node {node.name!r} on {sample.label}. "
-            "Use a smaller profile or sample."
-        )
     baked = _baked_batch(node.outputs, sample, subject) if node.op != "Gather" else None
     return baked or InputError(
         f"The model cannot run {sample.label}, even in fp32: the {node.op} {node.name!r} fails "

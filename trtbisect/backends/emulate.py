@@ -52,8 +52,6 @@ class Emulation(Executor):
             # A counter that stalls at 2048 would never end its loop.
             results = self.walk(typed, job.seed, max_iterations=4 * job.iterations + 100)
         except KernelError as error:
-            if error.out_of_memory:
-                raise MemoryError from error
             raise RunFailure(f"{error.node.name!r} fails: {error}") from error
         return {name: widen(array) for name, array in results.items()}
 

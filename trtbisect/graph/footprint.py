@@ -1,21 +1,16 @@
 """Estimate the memory that a run needs, without running it."""
 
 import math
-from collections.abc import Mapping
 
 from onnx import helper
 
-from trtbisect.core.arrays import Shape
-from trtbisect.graph.infer import types_at
 from trtbisect.graph.model import Model, ValueType
 
 
-def peak_activation_bytes(model: Model, shapes: Mapping[str, Shape]) -> int:
-    """The most that is alive at once. Axes whose size depends on the data count as 1."""
+def peak_activation_bytes(model: Model) -> int:
+    """The most that is alive at once. Axes whose size is open count as 1."""
     sizes = {
-        name: _bytes(kind)
-        for name, kind in types_at(model, shapes).items()
-        if name not in model.constants
+        name: _bytes(kind) for name, kind in model.types.items() if name not in model.constants
     }
     alive = peak = sum(sizes.get(name, 0) for name in model.graph.inputs)
     for node, dead in zip(model.graph.nodes, model.graph.last_uses, strict=True):

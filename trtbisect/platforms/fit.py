@@ -12,9 +12,9 @@ from trtbisect.graph.weights import stored_bytes
 from trtbisect.platforms import cuda
 from trtbisect.platforms.boards import GIB, Board
 from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.shapes import known_shape
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import Target, jetpacks, tensorrt_name
+from trtbisect.runtime.shapes import known_shape
 from trtbisect.samples.flags import trtexec_shapes
 
 Outcome = tuple[Check, list[Finding]]
@@ -36,7 +36,7 @@ def estimate_memory(
     arrays = [fixed.constants[name] for name in fixed.graph.captures if name in fixed.constants]
     weights = sum(a.size * 2 if _is_wide(a) else stored_bytes(a.dtype, a.size) for a in arrays)
     made = [fixed.type_of(name) for node in fixed.graph.walk() for name in node.writes()]
-    activations = peak_activation_bytes(fixed, shapes)
+    activations = peak_activation_bytes(fixed)
     if any(kind.dtype == FLOAT for kind in made) and not any(a.dtype == "float16" for a in arrays):
         activations //= 2
     workspace = int((workspace_mib or 0) * 2**20)

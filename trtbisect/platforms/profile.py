@@ -9,7 +9,8 @@ from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.graph.model import Model
 from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.shapes import fixed_at, impossible_reshapes
+from trtbisect.platforms.reshapes import impossible_reshapes
+from trtbisect.runtime.shapes import fixed_at
 from trtbisect.samples.inputs import Inputs, describe_inputs
 from trtbisect.samples.profiles import Point, resolve_profiles
 from trtbisect.samples.roles import role_of
@@ -67,6 +68,4 @@ def _corner(flow: Flow, inputs: Inputs, given: Point) -> Corner | None:
     fixed = fixed_at(flow.model, shapes)
     # A guess that the graph cannot take is no fault of the model's.
     faults = [] if left_out else list(impossible_reshapes(flow.model, fixed, shapes))
-    return Corner(
-        given, shapes, bool(left_out), fixed, peak_activation_bytes(fixed, shapes), faults
-    )
+    return Corner(given, shapes, bool(left_out), fixed, peak_activation_bytes(fixed), faults)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from trtbisect.core.memory import stop_short_of_a_kill
 from trtbisect.core.rounding import PRECISIONS, is_narrow, widen
 from trtbisect.core.sessions import single_node_model, single_node_session
 from trtbisect.graph import ops
@@ -33,9 +34,6 @@ class KernelError(Exception):
     def __init__(self, node: Node, cause: Exception) -> None:
         self.node = node
         self.unsupported = isinstance(cause, NotImplementedError)
-        self.out_of_memory = isinstance(cause, MemoryError) or bool(
-            re.search("bad.alloc|Failed to allocate", str(cause))
-        )
         # onnxruntime puts source paths and C++ signatures in front of the part that matters.
         text = " ".join(str(cause).split())
         parts = re.split(r"was false\.|Status Message:|ONNXRuntimeError\]", text)
@@ -53,7 +51,9 @@ class Kernel:
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         feeds = {name: value for name, value in zip(self._inputs, values, strict=True) if name}
-        results = iter(self.session.run(self._fetches, feeds))
+        fetched = self.session.run(self._fetches, feeds)
+        stop_short_of_a_kill(getattr(fetched[0], "nbytes", 0))
+        results = iter(fetched)
         return [next(results) if name else None for name in self._outputs]
 
 
@@ -124,9 +124,12 @@ class Kernels:
         """Float results are fp32, except that merely moved 16-bit data stays as it is."""
         try:
             return self._run(node, inputs)
-        except KernelError:
+        except (KernelError, MemoryError):
             raise
         except Exception as error:
+            # Callers take a KernelError as evidence against the model, which this is not.
+            if re.search("bad.alloc|Failed to allocate", str(error)):
+                raise MemoryError from error
             raise KernelError(node, error) from error
 
     def _run(self, node: Node, inputs: Sequence[Any]) -> list[Any]:

@@ -1,15 +1,16 @@
 """Build the set of samples that a verdict rests on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import listed
-from trtbisect.core.memory import require_memory
+from trtbisect.core.memory import has_memory, require_memory
 from trtbisect.core.store import ArrayStore
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
+from trtbisect.runtime.shapes import fixed_at
 from trtbisect.samples.conform import rounded_to_inputs
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.generate import Generator, choose_roles, data_ranges, schedule
@@ -22,6 +23,8 @@ from trtbisect.samples.sizes import guesses
 
 # Below this many input values, estimating the memory costs more than it can save.
 _ESTIMATE_FROM = 1 << 12
+# A guess that needs more is likely wrong, as a photo's size is for a latent image.
+_PLAUSIBLE_ACTIVATIONS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -78,18 +81,39 @@ class Collector:
         self, given: Point, roles: Mapping[str, Role], accepts: Callable[[Arrays], bool]
     ) -> Point:
         candidates = guesses(given, self.inputs, roles, self.flow)
-        self.require_room(candidates[0])
         if len(candidates) > 1:
             probe = Generator(self.inputs, roles, seed=0, plain=True)
-            for point in candidates:
+            for point in self._with_room(candidates):
                 if accepts(probe.feeds(point)):
                     return point
-        # If none was accepted, the reference run reports why.
+        # If none was accepted, this or the reference run reports why.
+        self.require_room(candidates[0])
         return candidates[0]
+
+    def _with_room(self, points: Sequence[Point]) -> Iterator[Point]:
+        """Those that fit in memory, with the implausibly large ones last."""
+        large = []
+        for point in points:
+            activations = self._activations(point)
+            if not has_memory(_bytes_needed(point, activations)):
+                continue
+            if activations > _PLAUSIBLE_ACTIVATIONS:
+                large.append(point)
+            else:
+                yield point
+        yield from large
 
     def require_room(self, point: Point, inputs_only: bool = False) -> None:
         what, advice = f"Running {trtexec_shapes(point)}", "Use a smaller profile or sample."
-        values = size_of(point)
-        require_memory(12 * values, what, advice)
-        if values >= _ESTIMATE_FROM and not inputs_only:
-            require_memory(2 * peak_activation_bytes(self.flow.model, point), what, advice)
+        require_memory(_bytes_needed(point, 0), what, advice)
+        if not inputs_only:
+            require_memory(_bytes_needed(point, self._activations(point)), what, advice)
+
+    def _activations(self, point: Point) -> int:
+        if size_of(point) < _ESTIMATE_FROM:
+            return 0
+        return peak_activation_bytes(fixed_at(self.flow.model, point))
+
+
+def _bytes_needed(point: Point, activations: int) -> int:
+    return max(12 * size_of(point), 2 * activations)

@@ -102,7 +102,7 @@ def _shape_fault(error: InputError, only_shapes_are_given: bool) -> Finding | No
     cause = error.__cause__
     if not (only_shapes_are_given and isinstance(cause, KernelError)):
         return None
-    if cause.out_of_memory or cause.unsupported or cause.node.op.startswith(_LOOKUPS):
+    if cause.unsupported or cause.node.op.startswith(_LOOKUPS):
         return None
     remedy = "Narrow the profile, or export the model so that this node takes those sizes."
     return obstacle(Obstacle.PROFILE, f"{str(error).rpartition('. ')[0]}.", remedy, cause.node)

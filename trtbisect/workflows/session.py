@@ -87,9 +87,7 @@ def open_session(
             with progress.step("Loading the model"):
                 subject = Subject.load(source.onnx, options.precision, options.accumulate, read)
             yield Session(source, subject, progress, ArrayStore(scratch), resources)
-        except (MemoryError, KernelError) as error:
-            if isinstance(error, KernelError) and not error.out_of_memory:
-                raise
+        except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error
 
 

@@ -2,19 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from trtbisect.core.arrays import Array, Shape, shape_text
-from trtbisect.core.findings import Cause, Finding
+from trtbisect.core.arrays import Array, Shape
 from trtbisect.graph import ops
 from trtbisect.graph.infer import types_at
 from trtbisect.graph.model import UNKNOWN, Graph, Model, Node, ValueType
-from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.runtime.kernels import KernelError, Kernels
-from trtbisect.samples.flags import trtexec_shapes
 
 # Arithmetic on shapes never needs more elements than this.
 _SMALL = 64
@@ -42,41 +39,6 @@ def fixed_at(model: Model, shapes: Mapping[str, Shape]) -> Model:
             constants[name], types[name] = value, ValueType.of(value)
     graph = replace(model.graph, nodes=tuple(remaining))
     return replace(model, graph=graph, constants=constants, types=types)
-
-
-def impossible_reshapes(
-    model: Model, fixed: Model, shapes: Mapping[str, Shape]
-) -> Iterator[Finding]:
-    """`fixed` is `model` at these shapes."""
-    for node in fixed.graph.nodes:
-        if node.op != "Reshape" or node.domain or len(node.inputs) < 2:
-            continue
-        source, target = known_shape(fixed.type_of(node.inputs[0])), node.inputs[1]
-        if source is None or target not in fixed.constants:
-            continue
-        wanted = fixed.constants[target].reshape(-1).tolist()
-        if not _fits(source, wanted, bool(node.attribute("allowzero"))):
-            symbolic = model.type_of(node.inputs[0]).shape
-            batch = symbolic and wanted and not isinstance(symbolic[0], int) and wanted[0] > 0
-            baked = bool(batch and wanted[0] != source[0])
-            what = f"batch size {wanted[0]}" if baked else "a size"
-            yield obstacle(
-                Cause.BAKED_BATCH if baked else Obstacle.PROFILE,
-                f"The Reshape {node.name!r} has {what} baked into its shape {wanted}, so it cannot "
-                f"take the {shape_text(source)} that it gets for {trtexec_shapes(shapes)}.",
-                "Export with that axis dynamic (reshape to x.shape[0] or -1), or keep the profile "
-                "at the size that the model was exported with.",
-                node,
-            )
-
-
-def _fits(source: Shape, target: list[int], allow_zero: bool) -> bool:
-    sizes = [
-        source[axis] if size == 0 and not allow_zero and axis < len(source) else size
-        for axis, size in enumerate(target)
-    ]
-    volume, given = math.prod(source), math.prod(size for size in sizes if size != -1)
-    return (given == 0 or volume % given == 0) if -1 in sizes else volume == given
 
 
 def _inferred(
