@@ -480,3 +480,49 @@ def test_durations_are_judged_even_behind_a_selection(emulated):
         y = Range(zero, total, one) }"""
     save(text, zero=np.float32(0), one=np.float32(1), offset=np.float32(1500))
     assert "shift" in emulated("--val-range=[0.6,1.4]")["pinned"]
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        "parts = SplitToSequence<axis = 1>(squares) joined = ConcatFromSequence<axis = 1>(parts)",
+        "parts = SequenceConstruct(x, squares) i = Constant<value_int = 1>() "
+        "joined = SequenceAt(parts, i)",
+    ],
+)
+def test_an_overflow_is_named_where_it_starts_even_if_it_passes_a_sequence(through, emulated):
+    save(f"""g (float[N, 8] x) => (float[N, 8] y) {{
+        gain = Constant<value = float {{600.0}}>()
+        loud = Mul(x, gain)
+        [square] squares = Mul(loud, loud)
+        {through}
+        y = Sqrt(joined) }}""")
+    found = [(finding["node"], finding["cause"]) for finding in emulated()["findings"]]
+    assert found == [("square", "overflow")]
+
+
+@pytest.mark.parametrize("gate", ["ThresholdedRelu<alpha = 1.0>", "Shrink<lambd = 1.0>"])
+def test_a_value_at_a_gates_threshold_may_fall_either_way(gate, emulated):
+    text = f"g (float[N, 64] x) => (float[N, 64] y) {{ m = MatMul(x, w) y = {gate}(m) }}"
+    save(text, w=noise(64, 64) / 8)
+    np.savez("inputs.npz", x=noise(400, 64, seed=1))
+    assert emulated("--inputs", "inputs.npz")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"),
+    [
+        ("y = ReduceMean<axes = [1]>(centred)", "clean"),
+        ("rest = ReduceSum(centred, axes) y = Abs(rest)", "clean"),
+        ("tiny = Mul(centred, faint) y = ReduceMax<axes = [1]>(tiny)", "fixed"),
+        ("tiny = Mul(centred, faint) y = ReduceL1<axes = [1]>(tiny)", "fixed"),
+    ],
+)
+def test_a_result_that_is_mathematically_zero_is_not_small_by_nature(ending, verdict, emulated):
+    text = f"""g (float[N, 8] x) => (float[N, 1] y) {{
+        m = MatMul(x, w)
+        mean = ReduceMean<axes = [1]>(m)
+        centred = Sub(m, mean)
+        {ending} }}"""
+    save(text, w=W, axes=[1], faint=np.float32(1e-9))
+    assert emulated()["verdict"] == verdict

@@ -7,6 +7,7 @@ from tests.graphs import noise
 from trtbisect.analysis.judge import Judge
 from trtbisect.analysis.targets import Target
 from trtbisect.core.precision import Precision
+from trtbisect.core.score import Score
 
 
 def score(got, expected, batch=None, **kind):
@@ -70,3 +71,10 @@ def test_an_offset_does_not_hide_a_scrambled_ranking():
     expected = 3000 + noise(16)
     got = expected.astype(np.float16).astype(np.float32)
     assert score(got, expected, delivered=False, ranked_along=-1).error > 0.3
+
+
+@pytest.mark.parametrize("goal", [0.01, 0.025, 0.04])
+def test_a_goal_below_the_tolerance_leaves_a_margin_for_pools_too(goal):
+    assert Score(goal, pool_error=1.05 * goal).meets(goal, 0.05)
+    assert not Score(0.0, pool_error=0.045).meets(goal, 0.05)
+    assert Score(0.0, pool_error=0.05).meets(0.05, 0.05)

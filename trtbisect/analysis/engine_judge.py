@@ -38,7 +38,7 @@ class EngineJudge:
         self._judge = Judge(self._targets, subject.precision)
         self._from_engine: dict[Case, Stored] = {}
         for case in cases:
-            self._judge.learn(case.expected(), case.sample.batch)
+            self._judge.learn(case.expected(), case.sample.batch, case.residues)
 
     @property
     def sees_everything(self) -> bool:
@@ -51,7 +51,7 @@ class EngineJudge:
 
     def adopt(self, case: Case, results: Stored) -> None:
         self._from_engine[case] = results
-        self._judge.learn(results(), case.sample.batch)
+        self._judge.learn(results(), case.sample.batch, case.residues)
 
     def score(self, got: Arrays, case: Case, tolerance: float) -> Score:
         expected = self._from_engine.get(case, dict)() | case.expected()

@@ -117,6 +117,8 @@ class HeadroomWatch:
             self._condemn(trail, None, "", shadow.from_constant)
 
     def _incoming(self, value: Watched) -> int:
+        if isinstance(value.array, list):
+            return max((self.level(Extent.of(a)) for a in value.array if is_fp32(a)), default=0)
         shadow, level = value.shadow, self.level(value.extent)
         harmless_constant = shadow and shadow.from_constant and not shadow.trail and level == NEAR
         return 0 if harmless_constant else level
@@ -194,6 +196,9 @@ class HeadroomWatch:
         if output.extent is None:
             if isinstance(result, np.ndarray) and not np.array_equal(result, reference):
                 raise _Harm("another result")
+            # No shadow goes through a sequence, so an overflow must not enter one.
+            if isinstance(result, list) and _infinities(result) > _infinities(reference):
+                raise _Harm("infinity")
             return None, True
         if self.level(output.extent) == BEYOND:
             result = _infinite_past(reference if result is None else result, self._limit)
@@ -232,3 +237,7 @@ class _Harm(Exception):
 
 def _infinite_past(array: Array, bound: float) -> Array:
     return np.where(np.abs(array) > bound, array * np.float32(np.inf), array)
+
+
+def _infinities(sequence: list[Any]) -> int:
+    return sum(int(np.isinf(array).sum()) for array in sequence if is_fp32(array))

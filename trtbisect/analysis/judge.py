@@ -1,7 +1,7 @@
 """Does a candidate's result pass? The rules are in docs/verdicts.md."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,10 +28,10 @@ class Judge:
         self._precision = precision
         self._scales = {target.name: _Scale() for target in targets}
 
-    def learn(self, reference: Arrays, batch: int | None) -> None:
-        """Take in one sample's reference, to find each target's own scale."""
+    def learn(self, reference: Arrays, batch: int | None, residues: Collection[str] = ()) -> None:
+        """Take in one sample's reference, to find each target's own scale. A residue has none."""
         for target in self.targets:
-            array = reference.get(target.name)
+            array = None if target.name in residues else reference.get(target.name)
             if array is not None and array.dtype.kind == "f" and array.size:
                 for row in rows_of(array, target, batch):
                     self._scales[target.name].squares += _finite_squares(row)

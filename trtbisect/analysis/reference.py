@@ -1,12 +1,13 @@
 """Run the reference on every sample, and keep what candidates are compared with."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trtbisect.analysis.evidence import Evidence
 from trtbisect.analysis.judge import Judge, is_vocoded
 from trtbisect.analysis.overflow import overflow_evidence
+from trtbisect.analysis.residue import is_residue
 from trtbisect.analysis.shape_faults import check_batch_survives, explain_failure
 from trtbisect.analysis.subject import Subject
 from trtbisect.analysis.survey import Survey
@@ -30,6 +31,8 @@ class Case:
     job: Job
     masks: Sequence[Array] = ()
     """Batch by tokens, for each mask among the inputs that has some padding."""
+    residues: Collection[str] = ()
+    """Results that are zero but for fp32's own rounding."""
 
 
 class Reference:
@@ -62,7 +65,9 @@ class Reference:
                 f"Memory ran out on {sample.label}. Use a smaller profile or sample."
             ) from error
         check_batch_survives(surveyed.results, sample, self._subject)
-        self.judge.learn(surveyed.results, sample.batch)
+        flow, extents = self._subject.flow, self.survey.extents
+        residues = [name for name in surveyed.results if is_residue(name, flow, extents)]
+        self.judge.learn(surveyed.results, sample.batch, residues)
         phase_matters = any(
             not is_vocoded(surveyed.results[target.name], target, sample.batch)
             for target in self._subject.targets
@@ -73,7 +78,7 @@ class Reference:
         stored = self._store.keep(choices) if choices else None
         job = Job(sample.load, seed, surveyed.iterations, stored)
         masks = [feeds[name] != 0 for name in self._masks if not feeds[name].all()]
-        return Case(sample, self._store.keep(surveyed.results), job, masks)
+        return Case(sample, self._store.keep(surveyed.results), job, masks, residues)
 
     def overflows(self) -> list[Evidence]:
         subject, survey = self._subject, self.survey

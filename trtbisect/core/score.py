@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-# Pooled scores are noisier than whole rows, so a goal below the tolerance asks less of them.
-_POOL_ALLOWANCE = 2.5
+# Pooled scores are noisier than whole rows, so they get only this share of a goal's margin.
+_POOL_MARGIN = 0.625
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Score:
         return self.problem == "NaN"
 
     def meets(self, goal: float, tolerance: float) -> bool:
-        return self.row_error <= goal and self.pool_error <= min(_POOL_ALLOWANCE * goal, tolerance)
+        pool_goal = tolerance - _POOL_MARGIN * max(tolerance - goal, 0)
+        return self.row_error <= goal and self.pool_error <= pool_goal
 
     def passes(self, tolerance: float) -> bool:
         return self.error <= tolerance

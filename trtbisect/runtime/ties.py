@@ -19,7 +19,16 @@ from trtbisect.graph.model import Node
 
 _BY_SCORE = frozenset({"TopK", "ArgMax", "ArgMin"})
 _STEPS = ops.ROUNDINGS | {"Cast"}
-DECISIONS = ops.RANKINGS | ops.COMPARISONS | _STEPS | {"Sign", "Bernoulli", "MaxPool", "CumSum"}
+_GATES = frozenset({"ThresholdedRelu", "Shrink"})
+DECISIONS = (
+    ops.RANKINGS
+    | ops.COMPARISONS
+    | _STEPS
+    | _GATES
+    | {
+        *("Sign", "Bernoulli", "MaxPool", "CumSum"),
+    }
+)
 
 _BAND = 0.02
 _WIDEST_STEP_BAND = 0.1
@@ -50,6 +59,10 @@ def choice(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], flow: Flow
         return {"lengths": result}
     if node.op in ops.COMPARISONS:
         near = _near_comparison(*inputs)
+    elif node.op == "ThresholdedRelu":
+        near = _near_comparison(data, np.array(node.attribute("alpha", 1.0), data.dtype))
+    elif node.op == "Shrink":
+        near = _near_comparison(np.abs(data), np.array(node.attribute("lambd", 0.5), data.dtype))
     elif node.op in ops.ROUNDINGS or (node.op == "Cast" and result.dtype.kind in "iu"):
         near = _near_step(node, data)
     else:
@@ -108,8 +121,12 @@ def following(chosen: Arrays, node: Node, inputs: Sequence[Any], outputs: list[A
         settled = np.array(own)
         settled.reshape(-1)[chosen["places"]] = result
         result = settled
-    few = own.shape == result.shape and np.sum(own != result) <= max(2, _MOST_FLIPS * own.size)
-    return [*outputs[:-1], result] if few else outputs
+    if own.shape != result.shape:
+        return outputs
+    flips = (own == 0) != (result == 0) if node.op in _GATES else own != result
+    if np.sum(flips) > max(2, _MOST_FLIPS * own.size):
+        return outputs
+    return [*outputs[:-1], np.where(flips, result, own)]
 
 
 def _same_pitch(got: Array, wanted: Array) -> bool:
