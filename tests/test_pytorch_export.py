@@ -17,6 +17,7 @@ from torch_models.support import PROFILE, exported, input_shapes, no_child  # no
 
 import trtbisect
 from models.zoo import ZOO
+from tests.graphs import in_onnxruntime
 from trtbisect import BackendError, InputError, Options
 
 
@@ -210,3 +211,46 @@ def test_a_torchscript_file_goes_through_run(cli):
     ran = cli("run", "traced.pt", "--shapes", "input:1x3x512x512", "--backend", "emulate", "--json")
     assert (ran.code, ran.json["verdict"]) == (0, "clean")
     assert Path("traced.trtbisect/mixed.onnx").exists()
+
+
+class Formula(torch.nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(x)
+
+
+@pytest.mark.usefixtures("no_child")
+def test_dynamo_keeps_constants_that_are_almost_neutral():
+    module = Formula(lambda x: ((x * x + 1e-9).log(), x / (x.abs() - 1e-8), (x + 1) * 0.999999 - 1))
+    assert exported(module, opset=18, shapes="x:2x8").ok
+    results = in_onnxruntime("model.onnx", {"x": np.zeros((2, 8), np.float32)})
+    for got, wanted in zip(results, module(torch.zeros(2, 8)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+    assert [entry.domain for entry in onnx.load("model.onnx").opset_import] == [""]
+
+
+@pytest.mark.usefixtures("no_child")
+def test_dynamo_keeps_the_names_of_outputs_that_repeat_a_value():
+    module = Formula(lambda x: {"same": x, "first": (y := x.relu()), "second": y})
+    assert exported(module, opset=18, shapes="x:2x8").ok
+    graph = onnx.load("model.onnx").graph
+    assert [value.name for value in (*graph.input, *graph.output)] == [
+        "x",
+        "same",
+        "first",
+        "second",
+    ]
+
+
+def test_an_epsilon_that_the_users_own_export_dropped_is_suspected():
+    module = Formula(lambda x: (x * x + 1e-9).log()).eval()
+    torch.onnx.export(module, (torch.ones(2, 8),), "model.onnx", dynamo=True, verbose=False)
+    if any(node.op_type == "Add" for node in onnx.load("model.onnx").graph.node):
+        pytest.skip("this exporter keeps the epsilon")
+    silence = [{"x": np.zeros((2, 8), np.float32)}]
+    (finding,) = trtbisect.run("model.onnx", Options(backend="emulate", inputs=silence)).findings
+    assert (finding.cause, finding.op) == ("nan_in_fp32", "Log")
+    assert "optimize=False" in finding.remedy

@@ -44,6 +44,11 @@ _EPSILON = (
     "In torch, use an epsilon of 1e-4 or more, or scale the values up first: fp16 loses digits "
     "below 6e-5."
 )
+_DROPPED_EPSILON = (
+    "If the torch code adds an epsilon of 1e-8 or less here, the dynamo exporter's optimiser has "
+    "dropped it. Export with optimize=False, or with `trtbisect export`."
+)
+_NEED_AN_EPSILON = ("Log", "Div", "Reciprocal", "Sqrt", "Pow")
 _LARGE_CONSTANT = "In torch, keep the constant within 65504. For a mask, -1e4 is enough."
 _BY_CAUSE = {
     Cause.UNDERFLOW: _EPSILON,
@@ -138,6 +143,9 @@ def _remedy(finding: Finding, node: Node, flow: Flow) -> str | None:
         constants = [flow.model.constants.get(name) for name in node.inputs]
         tiny = [c for c in constants if c is not None and c.size and 0 < abs(c).max() < 1e-4]
         return _EPSILON if tiny else _LARGE_CONSTANT
+    if finding.cause is Cause.NAN_IN_FP32:
+        by_dynamo = SCOPES_KEY in node.metadata
+        return _DROPPED_EPSILON if by_dynamo and node.op in _NEED_AN_EPSILON else None
     if finding.cause not in (Cause.OVERFLOW, Cause.LOW_HEADROOM):
         return _BY_CAUSE.get(finding.cause) if isinstance(finding.cause, Cause) else None
     if node.op in ("Pow", "ReduceL2", "ReduceSumSquare") or (

@@ -21,6 +21,7 @@ from trtbisect.analysis.source_map import (
 from trtbisect.core.arrays import Arrays
 from trtbisect.graph.wire import nested_graphs
 from trtbisect.pytorch.axes import BATCH, Layout
+from trtbisect.pytorch.epsilons import optimize
 from trtbisect.pytorch.places import joined
 from trtbisect.pytorch.program import Program
 from trtbisect.pytorch.runner import Runner
@@ -157,14 +158,15 @@ def _capture(request: Request, opset: int, path: Path) -> None:
             _Flat(runner), tensors, dynamic_shapes=(shapes,), strict=False
         )
     converted = torch.onnx.export(
-        program,
-        dynamo=True,
-        opset_version=opset,
-        input_names=runner.signature.names,
-        output_names=list(request.outputs),
-        verbose=False,
+        program, dynamo=True, opset_version=opset, optimize=False, verbose=False
     )
     assert converted is not None
+    optimize(converted)
+    # Named last, since until now one value may stand for several inputs and outputs.
+    graph = converted.model.graph
+    for values, names in ((graph.inputs, runner.signature.names), (graph.outputs, request.outputs)):
+        for value, name in zip(values, names, strict=False):
+            value.name = name
     converted.save(path)
 
 
