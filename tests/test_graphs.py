@@ -526,3 +526,25 @@ def test_a_result_that_is_mathematically_zero_is_not_small_by_nature(ending, ver
         {ending} }}"""
     save(text, w=W, axes=[1], faint=np.float32(1e-9))
     assert emulated()["verdict"] == verdict
+
+
+def test_a_node_that_is_written_in_fp32_anyway_is_still_pinned_for_weak_typing(emulated):
+    save("""g (float[N, 8] x) => (float[N, 8] y) {
+        gain = Constant<value = float {600.0}>()
+        loud = Mul(x, gain)
+        [square] squares = Mul(loud, loud)
+        [norm] y = MeanVarianceNormalization<axes = [1]>(squares) }""")
+    assert emulated()["pinned"] == ["square", "norm"]
+
+
+@pytest.mark.parametrize("declared", ["[N]", "[N, 2, 4]"])
+@pytest.mark.parametrize("target", ["Concat<axis = 0>(rows, rest)", "Compress(sizes, kept)"])
+def test_bf16_takes_an_old_model_whatever_its_output_declares(declared, target, emulated):
+    text = f"""g (float[N, 8] x) => (float{declared} y) {{
+        size = Shape(x)
+        rows = Gather(size, first)
+        sizes = Concat<axis = 0>(rows, rest)
+        target = {target}
+        y = Reshape(x, target) }}"""
+    save(text, opset=12, first=[0], rest=[2, 4], kept=[True] * 3)
+    assert emulated("--bf16")["verdict"] == "clean"

@@ -9,7 +9,8 @@ from trtbisect.core.plan import Pins
 from trtbisect.core.precision import Precision
 from trtbisect.core.rounding import ONNX_TYPES, PRECISIONS, narrow_constant
 from trtbisect.core.version import TOOL, VERSION
-from trtbisect.graph.lowering import TYPE_BLIND, Lowering
+from trtbisect.graph import ops
+from trtbisect.graph.lowering import TYPE_BLIND, Lowering, refused_by_tensorrt
 from trtbisect.graph.model import FLOAT, Graph, Model, Names, Node, ValueType
 from trtbisect.graph.retype import cast_node, retyped
 
@@ -43,7 +44,9 @@ class Converter:
         self._narrowed = {name: mixed.constants[form] for name, form in self._last_names.items()}
 
     def lowered(self, node: Node, pins: Pins) -> frozenset[str]:
-        return _NOTHING if node.name in pins else self.lowering.get(node.name, _NOTHING)
+        if node.name in pins or refused_by_tensorrt(node, self.precision):
+            return _NOTHING
+        return self.lowering.get(node.name, _NOTHING)
 
     def convert(self, pins: Pins, causes: Mapping[str, str] | None = None) -> Model:
         """Nodes in `causes` get a description, which viewers such as Netron show."""
@@ -71,6 +74,8 @@ class _Rewrite:
         self._forms: dict[str, dict[int, str]] = {}
         self._homes: dict[str, list[Node]] = {}
         self._casts_to_float: dict[str, Node] = {}
+        self._widened: set[str] = set()
+        """Forms that were cast up from 16 bits, and since then only moved."""
         self.constants: dict[str, Array] = {}
         self.narrow_names: dict[str, str] = {}
         self.types = dict(model.types)
@@ -101,6 +106,11 @@ class _Rewrite:
         )
         bodies = {key: self.graph(body, wanted) for key, body in node.bodies.items()}
         outputs = tuple(self._define(name, wanted(name), nodes) for name in node.outputs)
+        if inputs and inputs[0] in self._widened:
+            if node.op in ops.LAYOUT:
+                self._widened.update(outputs)
+            elif node.op in ops.RECURRENT:
+                inputs = (self._copy(inputs[0], nodes), *inputs[1:])
         if bodies or inputs != node.inputs or outputs != node.outputs:
             node = replace(node, inputs=inputs, outputs=outputs, bodies=bodies)
         if outputs and self.types.get(outputs[0]) and self.types[outputs[0]].dtype == self._low:
@@ -109,6 +119,16 @@ class _Rewrite:
             mark = f"Pinned to fp32 by {TOOL}: {self._causes[node.name] or 'no cause given'}"
             node = replace(node, doc=f"{mark}\n{node.doc}".rstrip())
         nodes.append(node)
+
+    def _copy(self, form: str, nodes: list[Node]) -> str:
+        """TensorRT fails to build a fixed-length recurrent layer that reads a widening Cast.
+
+        Its optimiser would remove an Identity between them, but leaves max(x, x).
+        """
+        result = self._value_names.fresh(f"{form}_copy")
+        self.types[result] = self.types[form]
+        nodes.append(Node(self._node_names.fresh(result), "Max", (form, form), (result,)))
+        return result
 
     def _define(self, name: str, dtype: int, nodes: list[Node]) -> str:
         if not self._model.is_float(name):
@@ -156,6 +176,8 @@ class _Rewrite:
         else:
             node_name = self._node_names.fresh(f"{name}_to_{PRECISIONS.get(dtype, 'fp32')}")
             self._homes[name].append(cast_node(node_name, first or name, result, dtype))
+            if dtype == FLOAT:
+                self._widened.add(result)
         return result
 
     def _constant(self, name: str, dtype: int) -> Array:

@@ -89,8 +89,14 @@ def checker_complaint(model: Model) -> str | None:
 
 
 def upgraded(model: Model, opset: int, reason: str) -> Model:
+    # A later opset infers more, and would object to an output whose declared shape is stale.
+    declared = {name: model.type_of(name) for name in model.graph.outputs}
+    source = skeleton(model)
+    for output in source.graph.output:
+        if output.type.HasField("tensor_type") and output.name not in model.graph.inputs:
+            output.type.tensor_type.ClearField("shape")
     try:
-        proto = onnx.version_converter.convert_version(skeleton(model), opset)
+        proto = onnx.version_converter.convert_version(source, opset)
     except _ONNX_ERRORS as error:
         raise InputError(
             f"{reason}, and the model could not be upgraded from opset {model.opsets['']} "
@@ -101,4 +107,5 @@ def upgraded(model: Model, opset: int, reason: str) -> Model:
         result,
         graph=replace(result.graph, inputs=model.graph.inputs),
         constants={**model.constants, **result.constants},
+        types={**result.types, **declared},
     )

@@ -21,6 +21,29 @@ TYPE_BLIND = ops.SHAPE_READERS | {"Cast"}
 _ALWAYS_FP32 = frozenset({"Range", "BitCast", "OptionalGetElement"})
 _TYPE_NAMES = {Precision.FP16: "tensor(float16)", Precision.BF16: "tensor(bfloat16)"}
 
+# ONNX allows these in 16 bits, but TensorRT refuses them so in a strongly typed graph.
+_REFUSED_IN_16_BITS = frozenset({"Celu", "MeanVarianceNormalization"})
+_REFUSED_IN_BF16 = ops.RANDOM | {
+    *(
+        "ConvTranspose",
+        "DeformConv",
+        "GRU",
+        "GridSample",
+        "RoiAlign",
+        "HardSwish",
+        "Mish",
+        "Shrink",
+    ),
+    *("InstanceNormalization", "LpNormalization", "LpPool", "GlobalLpPool"),
+}
+
+
+def refused_by_tensorrt(node: Node, precision: Precision) -> bool:
+    """Such a node is written in fp32. It can still be pinned, since weak typing may lower it."""
+    has_lengths = node.op in ops.RECURRENT and any(node.inputs[4:5])
+    in_bf16 = precision is Precision.BF16 and node.op in _REFUSED_IN_BF16
+    return has_lengths or in_bf16 or node.op in _REFUSED_IN_16_BITS
+
 
 def find_lowering(flow: Flow, precision: Precision, untouched: Collection[str] = ()) -> Lowering:
     excluded = {*untouched, *_size_arithmetic(flow), *quantized_nodes(flow)}

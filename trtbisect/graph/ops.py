@@ -4,10 +4,16 @@ import functools
 
 import onnx
 
-MATRIX = frozenset(
-    {"MatMul", "Gemm", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Attention"}
-    | {"LSTM", "GRU", "RNN"}
-)
+RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
+MATRIX = RECURRENT | {
+    "MatMul",
+    "Gemm",
+    "Conv",
+    "ConvTranspose",
+    "DeformConv",
+    "Einsum",
+    "Attention",
+}
 SHAPE_READERS = frozenset({"Shape", "Size"})
 
 # These move the elements of their first input, and take no other float input.

@@ -85,7 +85,7 @@ def _choices(spec: InputSpec, flow: Flow) -> Role | None:
     tables, settings = [], []
     for node in (node for name in sorted(same) for node in flow.consumers(name)):
         others = [constants[name] for name in node.inputs if name in constants]
-        if node.op in ("LSTM", "GRU", "RNN") and same.intersection(node.inputs[4:5]):
+        if node.op in ops.RECURRENT and same.intersection(node.inputs[4:5]):
             return Role(Kind.LENGTHS, 1, _LONGEST)
         if node.op == "Gather" and node.inputs[1] in same:
             shape = flow.model.type_of(node.inputs[0]).shape
