@@ -254,3 +254,31 @@ def test_an_epsilon_that_the_users_own_export_dropped_is_suspected():
     (finding,) = trtbisect.run("model.onnx", Options(backend="emulate", inputs=silence)).findings
     assert (finding.cause, finding.op) == ("nan_in_fp32", "Log")
     assert "optimize=False" in finding.remedy
+
+
+class HooksOnFirstCall(torch.nn.Module):
+    """Collects hidden states as the `transformers` package does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+
+    def forward(self, x):
+        if not getattr(self, "hooked", False):
+            for layer in self.layers:
+                layer.register_forward_hook(lambda _, __, output: COLLECTED.append(output))
+            self.hooked = True
+        COLLECTED.clear()
+        self.layers(x)
+        return torch.stack(COLLECTED, 1)
+
+
+COLLECTED = []
+
+
+@pytest.mark.usefixtures("no_child")
+def test_hooks_from_a_first_call_do_not_pile_up():
+    result = exported(HooksOnFirstCall(), shapes="x:2x8")
+    assert (result.ok, result.findings) == (True, [])
+    (states,) = in_onnxruntime("model.onnx", {"x": np.ones((3, 8), np.float32)})
+    assert states.shape == (3, 2, 8)

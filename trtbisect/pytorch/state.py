@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from trtbisect.pytorch.members import all_modules, contents, plain_attributes, tensors_in
+from trtbisect.pytorch.members import TORCH_OWN, all_modules, contents, plain_attributes, tensors_in
 
 Key = tuple[str, str]
 """A module's path and the name of its attribute."""
 
 _ABSENT = object()
+_HOOK_TABLES = {name for name in TORCH_OWN if name.startswith("_forward")}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _numbers(value: Any) -> list[Any]:
 
 
 class State:
-    """The buffers and plain attributes of every module. Parameters are assumed not to change."""
+    """The buffers, attributes and hooks of every module. Parameters are assumed not to change."""
 
     def __init__(self, root: nn.Module) -> None:
         self.modules = all_modules(root)
@@ -63,6 +64,12 @@ class State:
                 self._kept[path, name] = _keep(value, is_buffer=False)
             for name, value in module._buffers.items():
                 self._kept[path, name] = _keep(value, is_buffer=True)
+        self._hooks = [
+            (table, dict(table))
+            for module in self.modules.values()
+            for name, table in vars(module).items()
+            if name in _HOOK_TABLES
+        ]
 
     def differences(self, other: "State") -> list[Key]:
         absent = _Kept(_ABSENT, [])
@@ -78,6 +85,10 @@ class State:
         return differing
 
     def restore(self, only: Collection[Key] | None = None) -> None:
+        # A first call may add hooks and set a flag that says so. The two must go back together.
+        for table, hooks in self._hooks:
+            table.clear()
+            table.update(hooks)
         for path, module in self.modules.items() if only is None else ():
             for name in plain_attributes(module):
                 if (path, name) not in self._kept:
