@@ -24,17 +24,9 @@ _TYPE_NAMES = {Precision.FP16: "tensor(float16)", Precision.BF16: "tensor(bfloat
 # ONNX allows these in 16 bits, but TensorRT refuses them so in a strongly typed graph.
 _REFUSED_IN_16_BITS = frozenset({"Celu", "MeanVarianceNormalization"})
 _REFUSED_IN_BF16 = ops.RANDOM | {
-    *(
-        "ConvTranspose",
-        "DeformConv",
-        "GRU",
-        "GridSample",
-        "RoiAlign",
-        "HardSwish",
-        "Mish",
-        "Shrink",
-    ),
-    *("InstanceNormalization", "LpNormalization", "LpPool", "GlobalLpPool"),
+    *("ConvTranspose", "GRU", "HardSwish", "Mish", "LpNormalization", "LpPool", "GlobalLpPool"),
+    # By the source and the operator table of TensorRT 10.1's parser.
+    *("DeformConv", "GridSample", "RoiAlign", "InstanceNormalization", "Shrink"),
 }
 
 

@@ -20,15 +20,8 @@ from trtbisect.graph.model import Node
 _BY_SCORE = frozenset({"TopK", "ArgMax", "ArgMin"})
 _STEPS = ops.ROUNDINGS | {"Cast"}
 _GATES = frozenset({"ThresholdedRelu", "Shrink"})
-DECISIONS = (
-    ops.RANKINGS
-    | ops.COMPARISONS
-    | _STEPS
-    | _GATES
-    | {
-        *("Sign", "Bernoulli", "MaxPool", "CumSum"),
-    }
-)
+_OTHER_DECISIONS = frozenset({"Sign", "Bernoulli", "MaxPool", "CumSum"})
+DECISIONS = ops.RANKINGS | ops.COMPARISONS | _STEPS | _GATES | _OTHER_DECISIONS
 
 _BAND = 0.02
 _WIDEST_STEP_BAND = 0.1
