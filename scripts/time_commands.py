@@ -3,20 +3,18 @@
 For a PyTorch source, that is `export` unless others are named.
 """
 
-import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import trtbisect
 from scripts.benchmark.measure import measure
+from trtbisect.core.files import scratch_folder
 from trtbisect.pytorch.origin import torch_origin
 
 
-def main(model: str, shapes: str = "", *chosen: str) -> None:
-    out = Path(tempfile.mkdtemp(prefix="trtbisect-timing-"))
+def main(out: Path, model: str, shapes: str = "", *chosen: str) -> None:
     model, plan = str(Path(model).resolve()), out / "plan.json"
     sized = [f"--shapes={shapes}"] * bool(shapes)
     options = trtbisect.Options(backend="emulate", shapes=shapes or None)
@@ -54,8 +52,8 @@ def main(model: str, shapes: str = "", *chosen: str) -> None:
         call()
         seconds = time.perf_counter() - started
         print(f"| {name} | {cost.seconds:.1f} | {cost.peak_bytes / 1e6:.0f} | {seconds:.2f} |")
-    shutil.rmtree(out)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with scratch_folder() as scratch:
+        main(scratch, *sys.argv[1:])

@@ -14,6 +14,7 @@ from trtbisect.analysis.targets import Target
 from trtbisect.core.arrays import Array, Arrays, Extent, relative_error
 from trtbisect.core.score import Score
 from trtbisect.core.store import Stored
+from trtbisect.graph import ops
 from trtbisect.runtime.ties import regret
 
 # Near-ties may swap this share of the selected rows for others.
@@ -91,7 +92,7 @@ class EngineJudge:
         node = self._flow.producer[name]
         while node.op in ("Cast", "Identity") and node.inputs[0] in self._flow.producer:
             name, node = node.inputs[0], self._flow.producer[node.inputs[0]]
-        ranking = node.op in ("ArgMax", "ArgMin", "TopK") and name == node.outputs[-1]
+        ranking = node.op in ops.BY_SCORE and name == node.outputs[-1]
         if not ranking or node.inputs[0] not in known or got.shape != wanted.shape:
             return None
         return regret(node, known[node.inputs[0]], got, wanted)

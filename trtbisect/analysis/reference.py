@@ -18,7 +18,7 @@ from trtbisect.core.progress import Progress
 from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import phases
-from trtbisect.samples.roles import Kind, role_of
+from trtbisect.samples.roles import holds_flags
 from trtbisect.samples.sample import Sample
 
 
@@ -47,7 +47,7 @@ class Reference:
         self._masks = [
             name
             for name, spec in subject.inputs.items()
-            if len(spec.shape or ()) == 2 and role_of(spec, subject.flow).kind is Kind.MASK
+            if len(spec.shape or ()) == 2 and holds_flags(spec)
         ]
 
     def add(self, samples: Sequence[Sample], progress: Progress) -> None:

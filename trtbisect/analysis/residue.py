@@ -12,8 +12,8 @@ _FP32_NOISE = 1e-6
 _SMALL = 1e-2
 _SUMS = frozenset({"Add", "Sub", "Sum", "Mean"})
 _REDUCING_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool"})
-_KEEPS_ZERO = ops.LAYOUT | {"Abs", "Neg", "Relu", "Sqrt", "ReduceMax", "ReduceL1", "ReduceL2"}
-_SCALINGS = frozenset({"Mul", "Div", "Pow"})
+_REDUCTIONS = _REDUCING_SUMS | {"ReduceMax", "ReduceL1", "ReduceL2"}
+_KEEPS_ZERO = ops.LAYOUT | _REDUCTIONS | {"Abs", "Neg", "Relu", "Sqrt", "Mul", "Div", "Pow"}
 
 
 def is_residue(name: str, flow: Flow, extents: Mapping[str, Extent]) -> bool:
@@ -24,7 +24,7 @@ def is_residue(name: str, flow: Flow, extents: Mapping[str, Extent]) -> bool:
         if _cancels(node, extents):
             return True
         data = [value for value in node.inputs if value in flow.varying and value in extents]
-        if len(set(data)) != 1 or node.op not in _KEEPS_ZERO | _SCALINGS | _REDUCING_SUMS:
+        if len(set(data)) != 1 or node.op not in _KEEPS_ZERO:
             break
         name = data[0]
     return False

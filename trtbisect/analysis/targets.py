@@ -48,11 +48,7 @@ def find_targets(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> l
     ]
     # A rounding may follow the reference by a whole step, so its input counts wherever it stands.
     feeding += [node.inputs[0] for node in runnable if node.name in flow.length_roundings]
-    axes = {
-        node.inputs[0]: ranking_axis(node)
-        for node in selections
-        if node.op in ("TopK", "ArgMax", "ArgMin")
-    }
+    axes = {node.inputs[0]: ranking_axis(node) for node in selections if node.op in ops.BY_SCORE}
     probabilities = _probabilities(flow)
 
     def target(name: str) -> Target:

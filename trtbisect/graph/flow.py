@@ -16,6 +16,11 @@ def size_inputs(node: Node) -> tuple[str, ...]:
     return node.inputs[ops.SIZE_INPUTS.get(node.op, slice(0))]
 
 
+def sequence_lengths(node: Node) -> str:
+    """The lengths that a recurrent layer is given. Empty if it has none, or is no such layer."""
+    return node.inputs[4] if node.op in ops.RECURRENT and len(node.inputs) > 4 else ""
+
+
 class Flow:
     """A control node counts as making its bodies' arguments and reading their results."""
 

@@ -7,7 +7,7 @@ import onnx
 
 from trtbisect.core.precision import Precision
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow, size_inputs
+from trtbisect.graph.flow import Flow, sequence_lengths, size_inputs
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.retype import TYPE_ATTRIBUTES
 
@@ -32,9 +32,8 @@ _REFUSED_IN_BF16 = ops.RANDOM | {
 
 def refused_by_tensorrt(node: Node, precision: Precision) -> bool:
     """Such a node is written in fp32. It can still be pinned, since weak typing may lower it."""
-    has_lengths = node.op in ops.RECURRENT and any(node.inputs[4:5])
     in_bf16 = precision is Precision.BF16 and node.op in _REFUSED_IN_BF16
-    return has_lengths or in_bf16 or node.op in _REFUSED_IN_16_BITS
+    return bool(sequence_lengths(node)) or in_bf16 or node.op in _REFUSED_IN_16_BITS
 
 
 def find_lowering(flow: Flow, precision: Precision, untouched: Collection[str] = ()) -> Lowering:

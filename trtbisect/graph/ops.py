@@ -28,7 +28,8 @@ COPYING = LAYOUT | {
     *("Max", "Min", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool", "TopK"),
 }
 
-RANKINGS = frozenset({"TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "Hardmax", "Multinomial"})
+BY_SCORE = frozenset({"TopK", "ArgMax", "ArgMin"})
+RANKINGS = BY_SCORE | {"NonMaxSuppression", "Hardmax", "Multinomial"}
 FILTERS = frozenset({"NonZero", "Compress", "Unique"})
 COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"})
 ROUNDINGS = frozenset({"Floor", "Ceil", "Round"})

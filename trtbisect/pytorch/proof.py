@@ -11,12 +11,13 @@ from trtbisect.core.arrays import Array, Arrays, relative_error, shape_text
 from trtbisect.core.errors import first_line
 from trtbisect.core.findings import figure
 from trtbisect.core.sessions import literal_options
+from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.read import read_model
 
 # fp32 noise around a result that should be zero.
 _NEGLIGIBLE = 1e-6
-_SELECTIONS = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")
+_SELECTIONS = ops.BY_SCORE | {"NonMaxSuppression"}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 
-_BY_SCORE = frozenset({"TopK", "ArgMax", "ArgMin"})
 _STEPS = ops.ROUNDINGS | {"Cast"}
 _GATES = frozenset({"ThresholdedRelu", "Shrink"})
 _OTHER_DECISIONS = frozenset({"Sign", "Bernoulli", "MaxPool", "CumSum"})
@@ -44,7 +43,7 @@ def choice(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], flow: Flow
     if node.op == "CumSum":
         oscillates = node.name in flow.oscillators and not _whole(data).all()
         return {"phase": result, "pitch": data} if oscillates else {}
-    if node.op in _BY_SCORE:
+    if node.op in ops.BY_SCORE:
         return {"result": result, "scores": data}
     if node.op == "NonMaxSuppression":
         return {"result": result, "boxes": data[result[:, 0], result[:, 2]]}

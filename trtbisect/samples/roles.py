@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow, reads_values
+from trtbisect.graph.flow import Flow, reads_values, sequence_lengths
 from trtbisect.samples.inputs import InputSpec
 
 
@@ -35,9 +35,15 @@ _MOST_SETTINGS = 4
 _KEEPS_VALUES = ops.LAYOUT | {"Cast", "Expand", "Concat", "Tile", "Where", "Pad", "Clip"}
 
 
+def holds_flags(spec: InputSpec) -> bool:
+    """A mask or a switch, which its type and name tell without a look at the graph."""
+    may_be_mask = spec.dtype.kind != "f" or len(spec.shape or ()) <= 2
+    return spec.dtype.kind == "b" or ("mask" in spec.name.lower() and may_be_mask)
+
+
 def role_of(spec: InputSpec, flow: Flow) -> Role:
     name, rank = spec.name.lower(), len(spec.shape or (None, None))
-    if spec.dtype.kind == "b" or ("mask" in name and (spec.dtype.kind != "f" or rank <= 2)):
+    if holds_flags(spec):
         return Role(Kind.MASK if rank > 1 else Kind.SETTING, 0 if rank > 1 else 1, 1)
     choices = _choices(spec, flow)
     if choices is not None and (spec.dtype.kind != "f" or choices.kind is Kind.IDS):
@@ -85,7 +91,7 @@ def _choices(spec: InputSpec, flow: Flow) -> Role | None:
     tables, settings = [], []
     for node in (node for name in sorted(same) for node in flow.consumers(name)):
         others = [constants[name] for name in node.inputs if name in constants]
-        if node.op in ops.RECURRENT and same.intersection(node.inputs[4:5]):
+        if sequence_lengths(node) in same:
             return Role(Kind.LENGTHS, 1, _LONGEST)
         if node.op == "Gather" and node.inputs[1] in same:
             shape = flow.model.type_of(node.inputs[0]).shape

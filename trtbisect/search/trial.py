@@ -71,7 +71,8 @@ class Trials:
             if case not in known
             or ((pins, case) in self._only_guided and not self._may_guide(case, quick))
         ]
-        yield from [(case, known[case]) for case in cases if case not in missing]
+        pending = set(missing)
+        yield from [(case, known[case]) for case in cases if case not in pending]
         if missing:
             with self._backend.build(Build(pins)) as engine:
                 for case in missing:

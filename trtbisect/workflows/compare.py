@@ -60,9 +60,10 @@ def compare(
     plan, plan_files = Plan.given(plan or Plan(options.precision))
     options, notes = options.for_plan(plan.precision)
     engine = existing_file(Path(load_engine).expanduser(), "engine") if load_engine else None
+    named = [*plan_files, *filter(None, [engine])]
     try:
         with open_session(model, options, progress) as session:
-            session.protected += [*plan_files, *filter(None, [engine])]
+            session.protected += named
             session.notes += notes
             folder = OutFolder.for_model(session.source.stem, out, session.protected, REPORTS)
             folder.check_beside(csv)
@@ -70,7 +71,7 @@ def compare(
             result = _compare(session, pins_of(plan, session.subject.flow), engine, folder, command)
     except BrokenSource as broken:
         result = CompareResult(score=None, summary=_NOT_PRECISION, **broken.results())
-        source = broken.source.protecting([*plan_files, *filter(None, [engine])])
+        source = broken.source.protecting(named)
         result = publish_report(result, source, out, progress, beside=[csv])
     if csv:
         write_text(Path(csv).expanduser(), csv_text(Layer, result.layers))
