@@ -14,12 +14,13 @@ from onnx import TensorProto
 from onnx.backend.test.loader import DATA_DIR, load_model_tests
 
 from trtbisect import InputError, Precision
-from trtbisect.analysis.subject import Subject, typed
 from trtbisect.backends.emulate import Emulation
 from trtbisect.backends.protocol import Job, RunFailure
+from trtbisect.core.candidate import PLAIN
 from trtbisect.graph.infer import checker_complaint
 from trtbisect.graph.read import read_model
 from trtbisect.graph.write import write_model
+from trtbisect.reference.prepared import PreparedModel, typed
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 
@@ -57,20 +58,20 @@ def outcome(model: onnx.ModelProto, inputs: Sequence[Any], folder: Path) -> str:
     """Starts with "ok", "refused" or, if something is to be mended, "FAULT"."""
     onnx.save(model, folder / "source.onnx")
     try:
-        subject = Subject.load(folder / "source.onnx", Precision.FP16)
+        prepared = PreparedModel.load(folder / "source.onnx", Precision.FP16)
         arrays = (as_array(value) for value in inputs)
         feeds = {
             name: array.astype(spec.dtype)
-            for (name, spec), array in zip(subject.inputs.items(), arrays, strict=False)
+            for (name, spec), array in zip(prepared.inputs.items(), arrays, strict=False)
         }
-        expected = Executor(subject.analysed).walk(feeds)
+        expected = Executor(prepared.analysed).walk(feeds)
     except InputError as error:
         return f"refused: {error}"
     except KernelError as error:
         return f"refused: {error.node.op} fails in fp32: {error}"
-    write_model(subject.converter.convert(frozenset()), folder / "mixed.onnx")
+    write_model(prepared.converter.convert(PLAIN), folder / "mixed.onnx")
     mixed = typed(read_model(folder / "mixed.onnx")[0])
-    if (complaint := checker_complaint(mixed)) and not checker_complaint(subject.model):
+    if (complaint := checker_complaint(mixed)) and not checker_complaint(prepared.model):
         return f"FAULT: {complaint}"
     try:
         got = next(Emulation(mixed, list(expected), 60).run([Job(lambda: feeds)]))

@@ -18,6 +18,7 @@ from scripts.benchmark.records import Counts, Judgement, Record
 from scripts.benchmark.running import Runner
 from scripts.benchmark.tables import markdown
 from scripts.benchmark.targets import peer_targets
+from trtbisect.core.candidate import Candidate
 from trtbisect.graph.write import write_model
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the benchmark needs POSIX")
@@ -28,7 +29,7 @@ MODEL, INPUTS, MIXED = Path("model.onnx"), Path("inputs.npz"), Path("mixed.onnx"
 def judged(pins=(), edit=None, voice=False):
     """Converts model.onnx with these pins, as some tool might, and judges the file."""
     with reference_session(MODEL, INPUTS) as session:
-        write_model(session.subject.converter.convert(frozenset(pins)), MIXED)
+        write_model(session.prepared.converter.convert(Candidate.pinning(frozenset(pins))), MIXED)
         if edit:
             proto = onnx.load(MIXED)
             edit(proto.graph)

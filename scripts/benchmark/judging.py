@@ -9,7 +9,6 @@ from scripts.benchmark.counting import count_fp32
 from scripts.benchmark.naming import with_original_names
 from scripts.benchmark.records import RIGHT, WRONG, Judgement
 from scripts.benchmark.voices import score_voice
-from trtbisect.analysis.subject import typed
 from trtbisect.backends.emulate import Emulation
 from trtbisect.core.errors import InputError
 from trtbisect.core.options import Options
@@ -17,7 +16,8 @@ from trtbisect.core.progress import Progress
 from trtbisect.core.score import Score
 from trtbisect.graph.infer import checker_complaint
 from trtbisect.graph.read import read_model
-from trtbisect.search.trial import score_case
+from trtbisect.reference.prepared import typed
+from trtbisect.verify.emulated import score_case
 from trtbisect.workflows.session import Session, open_session
 
 
@@ -30,27 +30,27 @@ def reference_session(model: Path, inputs: Path) -> Iterator[Session]:
 
 
 def judge_file(session: Session, path: Path, voice: bool = False) -> Judgement:
-    subject, reference, options = session.subject, session.reference, session.options
+    prepared, reference, options = session.prepared, session.reference, session.options
     try:
-        model = with_original_names(typed(read_model(path)[0]), subject.model)
+        model = with_original_names(typed(read_model(path)[0]), prepared.model)
     except InputError as error:
         return Judgement(WRONG, note=str(error))
     counts = count_fp32(model, reference.survey.flops)
     # A peer may rename or fuse away inner tensors, but not the outputs.
     made = {name for node in model.graph.nodes for name in node.outputs}
-    if lost := [t.name for t in subject.targets if t.delivered and t.name not in made]:
+    if lost := [t.name for t in prepared.targets if t.delivered and t.name not in made]:
         return Judgement(WRONG, counts=counts, note=f"It has no output {lost[0]!r}.")
     if voice:
-        score = Score.worst(score_voice(model, subject.model, case) for case in reference.cases)
+        score = Score.worst(score_voice(model, prepared.model, case) for case in reference.cases)
     else:
-        shared = [target.name for target in subject.targets if target.name in made]
+        shared = [target.name for target in prepared.targets if target.name in made]
         engine = Emulation(model, shared, options.timeout)
         score = Score.worst(
             score_case(engine, case, reference.judge, options.tolerance) for case in reference.cases
         )
     notes = [f"{score.tensor or 'The run'}: {score.problem}."] if score.problem else []
     # Only a note: the emulator runs mismatched types, and the numbers are what is compared.
-    if (complaint := checker_complaint(model)) and not checker_complaint(subject.model):
+    if (complaint := checker_complaint(model)) and not checker_complaint(prepared.model):
         notes.append(f"onnx's checker rejects it: {complaint}")
     return Judgement(
         RIGHT if score.passes(options.tolerance) else WRONG,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbisect.core.process import run_child
+from trtbisect.system.process import run_child
 
 ROOT = Path(__file__).resolve().parents[2]
 _GRACE_SECONDS = 60

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scripts.benchmark.judging import reference_session
+from trtbisect.core.candidate import Candidate
 from trtbisect.graph.write import write_model
 
 
@@ -29,8 +30,8 @@ def shortest_prefix(count: int, passes: Callable[[int], bool]) -> int | None:
 def convert(model: Path, inputs: Path, output: Path) -> None:
     """Writes nothing if no prefix passes."""
     with reference_session(model, inputs) as session:
-        converter, cases = session.subject.converter, list(session.reference.cases)
-        order = session.subject.flow.in_order(converter.lowering)
+        converter, cases = session.prepared.converter, list(session.reference.cases)
+        order = session.prepared.flow.in_order(converter.lowering)
 
         def passes(length: int) -> bool:
             print(f"Trial with the first {length} of {len(order)} nodes in fp32")
@@ -38,7 +39,7 @@ def convert(model: Path, inputs: Path, output: Path) -> None:
 
         length = shortest_prefix(len(order), passes)
         if length is not None:
-            write_model(converter.convert(frozenset(order[:length])), output)
+            write_model(converter.convert(Candidate.pinning(frozenset(order[:length]))), output)
 
 
 if __name__ == "__main__":

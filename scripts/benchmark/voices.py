@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from trtbisect.analysis.reference import Case
-from trtbisect.analysis.sound import band_spectra, magnitude_spectra
 from trtbisect.backends.emulate import Emulation
 from trtbisect.backends.protocol import RunFailure
 from trtbisect.core.arrays import Array
 from trtbisect.core.score import Score
 from trtbisect.graph.model import Model, Node
+from trtbisect.judge.sound import band_spectra, magnitude_spectra
+from trtbisect.reference.cases import Case
 from trtbisect.runtime.ties import phases
 
 VOICES = frozenset({"piper-ljspeech", "kokoro"})

@@ -11,18 +11,23 @@ import psutil
 from models.zoo.builder import Net
 from trtbisect.backends.protocol import Build, Job
 from trtbisect.backends.select import open_backend
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.options import Options
 from trtbisect.core.precision import Precision
-from trtbisect.graph.convert import Converter
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.lowering import find_lowering
-from trtbisect.graph.normalize import normalized
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.graph.passes.normalize import normalized
 from trtbisect.graph.read import read_model
 from trtbisect.samples.profiles import Profile
 
-PLAIN = frozenset()
-PINS = frozenset({"square", "mean", "scale"})
+
+def pinning(*nodes):
+    return Candidate.pinning(frozenset(nodes))
+
+
+PINS = pinning("square", "mean", "scale")
 X = np.random.default_rng(0).uniform(300, 400, (2, 4)).astype(np.float32)
 
 
@@ -64,8 +69,8 @@ def job(**feeds):
     return Job(lambda: feeds or {"x": X})
 
 
-def outputs_of(backend, pins, profiles=PROFILES, marked=(), **feeds):
-    with backend.build(Build(pins, profiles, marked)) as engine:
+def outputs_of(backend, candidate, profiles=PROFILES, marked=(), **feeds):
+    with backend.build(Build(candidate, profiles, marked)) as engine:
         [outputs] = engine.run([job(**feeds)])
     return outputs
 

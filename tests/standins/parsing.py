@@ -14,7 +14,7 @@ from trtbisect.graph.decode import decode
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.lowering import find_lowering
-from trtbisect.graph.normalize import normalized
+from trtbisect.graph.passes.normalize import normalized
 
 PLUGIN_OP, PLUGIN_DOMAIN = "StandInSoftsign", "trt.plugins"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trtbisect import Options
-from trtbisect.pytorch import job
+from trtbisect.pytorch import launch
 from trtbisect.pytorch.pipeline import perform
 from trtbisect.workflows.export import export
 
@@ -17,7 +17,7 @@ PROFILE = {"min_shapes": "input:1x8", "opt_shapes": "input:2x8", "max_shapes": "
 @pytest.fixture
 def no_child(monkeypatch):
     """Loads sources in this process, which saves importing torch for each of them."""
-    monkeypatch.setattr(job, "_in_child", perform)
+    monkeypatch.setattr(launch, "_in_child", perform)
 
 
 def exported(model, opset=None, **options):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from trtbisect.backends.protocol import EngineFailure
 from trtbisect.backends.release import Recipe, Release
-from trtbisect.backends.trial_models import trial_model
+from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pins
 from trtbisect.core.results import BackendInfo
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.write import write_model
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Profile
@@ -44,7 +44,7 @@ def delivery(
     target_version: tuple[int, ...] | None,
     options: Options,
     converter: Converter,
-    pins: Pins,
+    candidate: Candidate,
     profiles: Sequence[Profile],
     staging: Path,
     out: Path,
@@ -56,7 +56,7 @@ def delivery(
         built_with = Release.parse(info.version)
     default = _LAST_WITH_WEAK_TYPING if options.typing == "weak" else _CURRENT
     release = Release(target_version) if target_version else built_with or default
-    recipe = release.recipe(options, converter, pins)
+    recipe = release.recipe(options, converter, candidate)
     by_flags = isinstance(info, PinnedByFlags) and release.since(8, 4)
     by_script = needs_script(release, recipe, profiles, by_flags)
     model = out / ("mixed.onnx" if recipe.strong else NAMED)
@@ -66,7 +66,7 @@ def delivery(
     ]
     files = {}
     if not recipe.strong:
-        write_model(trial_model(converter, None), staging / NAMED)
+        write_model(converter.convert(FP32), staging / NAMED)
         files["named_model"] = NAMED
     if by_script:
         write_text(staging / SCRIPT.name, SCRIPT.read_text())
@@ -86,7 +86,7 @@ def _instruction(release: Release, recipe: Recipe, converter: Converter, by_scri
         return f"Build the mixed model for {release} with:"
     if recipe.strong:
         reason = "a weakly typed build may drop the Casts that hold the pins"
-        if not recipe.casts:
+        if not recipe.model.pins:
             reason = "the mixed model carries its own types"
         return f"REPLACE {flag} WITH --stronglyTyped (TensorRT 10 or later), since {reason}:"
     if not recipe.layers:

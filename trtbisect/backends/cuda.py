@@ -9,10 +9,10 @@ from trtbisect.backends.protocol import Build, EngineFailure
 from trtbisect.backends.release import identity
 from trtbisect.backends.trial_models import TrialModels
 from trtbisect.core.errors import BackendError, InputError
-from trtbisect.core.machines import LocalMachine
 from trtbisect.core.options import Options
 from trtbisect.core.results import BackendInfo
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.system.machines import LocalMachine
 
 _PROVIDER = ("CUDAExecutionProvider", {"use_tf32": "0"})
 
@@ -37,7 +37,7 @@ class Cuda:
 
     @contextmanager
     def build(self, build: Build) -> Iterator[IsolatedEngine]:
-        with self._models.placed(build.pins, build.marked) as name:
+        with self._models.placed(build.candidate, build.marked) as name:
             path = self._worker.machine.folder / name
             yield IsolatedEngine(self._worker, path, None, self._model, self._timeout)
 

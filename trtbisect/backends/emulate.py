@@ -15,9 +15,9 @@ from trtbisect.core.errors import InputError
 from trtbisect.core.results import BackendInfo, Binding
 from trtbisect.core.rounding import PRECISIONS, narrow, widen
 from trtbisect.core.version import VERSION
-from trtbisect.graph.convert import Converter
 from trtbisect.graph.model import FLOAT, Model, Node
-from trtbisect.graph.normalize import computing_only
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.graph.passes.normalize import computing_only
 from trtbisect.runtime.accumulate import run_accumulating
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import DECISIONS, Choices
@@ -92,8 +92,7 @@ class Emulator:
         self._timeout = timeout
 
     def build(self, build: Build) -> nullcontext[Emulation]:
-        pins = frozenset(self._converter.lowering) if build.pins is None else build.pins
-        return nullcontext(self.emulation(self._converter.convert(pins), build.marked))
+        return nullcontext(self.emulation(self._converter.convert(build.candidate), build.marked))
 
     def load(self, engine: Path) -> nullcontext[Emulation]:
         raise InputError("The emulator cannot run an engine file. Use a machine with TensorRT.")

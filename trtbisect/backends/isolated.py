@@ -15,10 +15,10 @@ from trtbisect.backends.protocol import EngineFailure, Job
 from trtbisect.core.arrays import Arrays
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.files import writing
-from trtbisect.core.machines import LocalMachine
-from trtbisect.core.process import python_module, run_child
 from trtbisect.core.results import Binding
 from trtbisect.graph.model import Model
+from trtbisect.system.machines import LocalMachine
+from trtbisect.system.process import python_module, run_child
 
 PROBE_SECONDS = 120
 

@@ -3,7 +3,7 @@
 import re
 
 from trtbisect.backends.protocol import EngineFailure
-from trtbisect.core.process import Finished
+from trtbisect.system.process import Finished
 
 _ERROR = re.compile(r"(?:\[[E!]\]|\[TensorRT\] (?:INTERNAL )?ERROR:|(?=Cuda failure)) *(.*)")
 _PREFIXES = re.compile(r"^(?:\[TRT\] |Error\[\d+\]: |[\w./]+\.cpp:\d+: |ERROR: )+")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbisect.core.errors import InputError
-from trtbisect.core.machines import Machine
 from trtbisect.core.options import Options
+from trtbisect.system.machines import Machine
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Protocol
 
 from trtbisect.core.arrays import Arrays
-from trtbisect.core.plan import Pins
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.results import BackendInfo, Binding
-from trtbisect.core.store import Stored
 from trtbisect.samples.profiles import Profile
+from trtbisect.system.store import Stored
 
 
 class EngineFailure(Exception):
@@ -27,8 +27,7 @@ class RunFailure(Exception):
 
 @dataclass(frozen=True)
 class Build:
-    pins: Pins | None
-    """None asks for the fp32 engine, and no pins for the plain 16-bit one."""
+    candidate: Candidate
     profiles: Sequence[Profile] = ()
     """These name the dynamic inputs only."""
     marked: Sequence[str] = ()

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from trtbisect.core.candidate import FP32, PLAIN, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pins
@@ -10,7 +11,7 @@ from trtbisect.core.precision import Precision
 from trtbisect.core.results import BackendInfo
 from trtbisect.core.rounding import PRECISIONS
 from trtbisect.core.version import VERSION
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
 
 # Before 8.4 the default is 16 MiB in trtexec and nothing in Python, which few models can build in.
 _OLD_DEFAULT_WORKSPACE = 1024.0
@@ -19,8 +20,8 @@ _OLD_DEFAULT_WORKSPACE = 1024.0
 @dataclass(frozen=True)
 class Recipe:
     strong: bool
-    casts: Pins | None
-    """The pins that the model is converted with. None stands for the fp32 model."""
+    model: Candidate
+    """The file that the builder reads."""
     flag: Precision | None = None
     """The 16-bit type that a weakly typed builder may choose."""
     layers: Pins = frozenset()
@@ -66,17 +67,18 @@ class Release:
             return "strong" if self.since(10) else "weak"
         return options.typing
 
-    def recipe(self, options: Options, converter: Converter, pins: Pins | None) -> Recipe:
+    def recipe(self, options: Options, converter: Converter, candidate: Candidate) -> Recipe:
         strong = self.typing(options) == "strong"
         workspace = options.workspace or (None if self.since(8, 4) else _OLD_DEFAULT_WORKSPACE)
         # Only the plain engine keeps trtexec's default, for TF32 has no more digits than fp16.
-        plain = pins is not None and not pins
+        plain = candidate == PLAIN
         if strong and (self.since(11) or not plain):
-            return Recipe(True, pins, tf32=plain, workspace=workspace)
-        if pins is None and PRECISIONS.keys() & converter.io_types.values():
-            pins = frozenset(converter.lowering)  # 16-bit bindings need the builder's flag.
-        flag = None if pins is None else converter.precision
-        return Recipe(False, None, flag, pins or frozenset(), plain, workspace)
+            return Recipe(True, candidate, tf32=plain, workspace=workspace)
+        # 16-bit bindings need the builder's flag.
+        if candidate == FP32 and not PRECISIONS.keys() & converter.io_types.values():
+            return Recipe(False, FP32, workspace=workspace)
+        layers = converter.in_fp32(candidate)
+        return Recipe(False, FP32, converter.precision, layers, plain, workspace)
 
 
 def identity(info: BackendInfo, options: Options, *more: object) -> str:

@@ -14,10 +14,10 @@ from trtbisect.backends.release import Release
 from trtbisect.backends.tensorrt import CLASSIC, RTX, TensorRT, polygraphy_worker
 from trtbisect.backends.trtexec import Trtexec
 from trtbisect.core.errors import BackendError, InputError
-from trtbisect.core.machines import LocalMachine, local_machine, open_machine
 from trtbisect.core.options import Options
-from trtbisect.core.trtexec import find_trtexec
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.system.machines import LocalMachine, local_machine, open_machine
+from trtbisect.system.trtexec import find_trtexec
 
 
 @dataclass(frozen=True)

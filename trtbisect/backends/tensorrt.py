@@ -10,10 +10,10 @@ from trtbisect.backends.protocol import Build, EngineFailure
 from trtbisect.backends.release import Release, identity
 from trtbisect.backends.trial_models import TrialModels
 from trtbisect.core.files import existing_file
-from trtbisect.core.machines import LocalMachine
 from trtbisect.core.options import Options
 from trtbisect.core.results import BackendInfo
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.system.machines import LocalMachine
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 
@@ -44,12 +44,12 @@ class TensorRT:
     @contextmanager
     def build(self, build: Build) -> Iterator[IsolatedEngine]:
         machine = self._worker.machine
-        recipe = self._release.recipe(self._options, self._converter, build.pins)
+        recipe = self._release.recipe(self._options, self._converter, build.candidate)
         engine = machine.folder / f"{machine.fresh_name()}.engine"
         cache = machine.folder / "timing.cache"
         with machine.removing([engine.name]):
             try:
-                with self._models.placed(recipe.casts, build.marked) as model:
+                with self._models.placed(recipe.model, build.marked) as model:
                     self._worker.ask(
                         "build",
                         "The build",

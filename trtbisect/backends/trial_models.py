@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from trtbisect.core.machines import Machine
-from trtbisect.core.plan import Pins
-from trtbisect.graph.convert import Converter
+from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.graph.model import Model
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.write import write_model
+from trtbisect.system.machines import Machine
 
 
-def trial_model(converter: Converter, casts: Pins | None, marked: Sequence[str] = ()) -> Model:
-    """With None for `casts`, the fp32 model: the plan's node names and the user's I/O types."""
-    model = converter.convert(frozenset(converter.lowering) if casts is None else casts)
+def trial_model(converter: Converter, candidate: Candidate, marked: Sequence[str] = ()) -> Model:
+    model = converter.convert(candidate)
     made = {name for node in model.graph.nodes for name in node.outputs}
     outputs = dict.fromkeys([*model.graph.outputs, *(name for name in marked if name in made)])
     return replace(model, graph=replace(model.graph, outputs=tuple(outputs)))
@@ -29,16 +28,16 @@ class TrialModels:
         self._fp32_is_there = False
 
     @contextmanager
-    def placed(self, casts: Pins | None, marked: Sequence[str]) -> Iterator[str]:
+    def placed(self, candidate: Candidate, marked: Sequence[str]) -> Iterator[str]:
         """The file's name. The fp32 model stays, since every weakly typed trial reads it."""
-        if casts is None and not marked:
+        if candidate == FP32 and not marked:
             if not self._fp32_is_there:
-                self._send(trial_model(self._converter, None), "named.onnx")
+                self._send(trial_model(self._converter, FP32), "named.onnx")
                 self._fp32_is_there = True
             yield "named.onnx"
             return
         name = f"{self._machine.fresh_name()}.onnx"
-        sent = self._send(trial_model(self._converter, casts, marked), name)
+        sent = self._send(trial_model(self._converter, candidate, marked), name)
         with self._machine.removing(sent):
             yield name
 

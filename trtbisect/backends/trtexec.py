@@ -21,12 +21,12 @@ from trtbisect.backends.trial_models import TrialModels, trial_model
 from trtbisect.backends.trtexec_engine import Inputs, TrtexecEngine
 from trtbisect.backends.trtexec_tools import Tools
 from trtbisect.core.files import existing_file
-from trtbisect.core.machines import Machine
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pin, Plan
 from trtbisect.core.results import BackendInfo
-from trtbisect.graph.convert import Converter
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.samples.profiles import Point
+from trtbisect.system.machines import Machine
 
 _CACHE = "timing.cache"
 
@@ -49,7 +49,7 @@ class Trtexec:
     @contextmanager
     def build(self, build: Build) -> Iterator[TrtexecEngine]:
         release = self._tools.release
-        recipe = release.recipe(self._options, self._converter, build.pins)
+        recipe = release.recipe(self._options, self._converter, build.candidate)
         profiles = [profile for profile in build.profiles if profile.opt]
         with ExitStack() as stack:
             name = stack.enter_context(self._built(recipe, replace(build, profiles=profiles)))
@@ -90,7 +90,7 @@ class Trtexec:
         engine, plan = f"{stem}.engine", f"{stem}.json"
         by_script = commands.needs_script(release, recipe, build.profiles, self._by_flags)
         with machine.removing([engine, plan]):
-            with self._models.placed(recipe.casts, build.marked) as model:
+            with self._models.placed(recipe.model, build.marked) as model:
                 files = [f"--onnx={model}", f"--saveEngine={engine}", f"--timingCacheFile={_CACHE}"]
                 if by_script:
                     lack = "cannot pin layers" if recipe.layers else "builds only one profile"
@@ -115,7 +115,7 @@ class Trtexec:
         return json.dumps(plan.to_dict()).encode()
 
     def _binding_types(self, recipe: Recipe, marked: Sequence[str]) -> dict[str, np.dtype[Any]]:
-        model = trial_model(self._converter, recipe.casts, marked)
+        model = trial_model(self._converter, recipe.model, marked)
         narrowed = {"float64": "float32"} | (
             {} if self._tools.release.since(9) else {"int64": "int32"}
         )

@@ -16,12 +16,12 @@ from trtbisect.backends.protocol import EngineFailure, Job
 from trtbisect.backends.trtexec_tools import Tools
 from trtbisect.core.arrays import Array, Arrays, shape_text
 from trtbisect.core.errors import InputError
-from trtbisect.core.machines import Machine
-from trtbisect.core.process import Finished
 from trtbisect.core.results import Binding
 from trtbisect.graph.model import Model
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Point
+from trtbisect.system.machines import Machine
+from trtbisect.system.process import Finished
 
 _ONCE = ("--iterations=1", "--warmUp=0", "--duration=0", "--avgRuns=1")
 _RAW, _RAW_OUTPUTS, _EXPORT = "--dumpRawBindingsToFile", "*.output.*.raw", "outputs.export"

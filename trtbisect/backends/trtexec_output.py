@@ -10,7 +10,7 @@ import numpy as np
 from trtbisect.backends.buffers import dtype_named
 from trtbisect.backends.release import Release
 from trtbisect.core.arrays import Arrays, Shape
-from trtbisect.core.trtexec import trtexec_version
+from trtbisect.system.trtexec import trtexec_version
 
 _DUMP = re.compile(
     r"Writing file for (input|output) binding (.*) "

@@ -12,10 +12,10 @@ from trtbisect.backends.plugins import find_plugins
 from trtbisect.backends.release import Release
 from trtbisect.backends.trtexec_output import read_device, read_release
 from trtbisect.core.errors import BackendError
-from trtbisect.core.machines import Machine
 from trtbisect.core.options import Options
-from trtbisect.core.process import Finished
-from trtbisect.core.trtexec import find_trtexec
+from trtbisect.system.machines import Machine
+from trtbisect.system.process import Finished
+from trtbisect.system.trtexec import find_trtexec
 
 _SYSTEM_PYTHONS = ("python3", "/usr/bin/python3")
 

@@ -17,7 +17,7 @@ from trtbisect.platforms.targets import Target, jetpacks, tensorrt_name
 from trtbisect.runtime.shapes import known_shape
 from trtbisect.samples.flags import trtexec_shapes
 
-Outcome = tuple[Check, list[Finding]]
+CheckWithFindings = tuple[Check, list[Finding]]
 
 # A round figure for the system, the CUDA context and TensorRT's own libraries.
 _SYSTEM_SHARE = 3 * GIB // 2
@@ -55,7 +55,7 @@ def _is_wide(array: Array) -> bool:
     return array.dtype in ("float32", "float64")
 
 
-def check_memory(estimate: MemoryEstimate, board: Board | None, guessed: bool) -> Outcome:
+def check_memory(estimate: MemoryEstimate, board: Board | None, guessed: bool) -> CheckWithFindings:
     """`guessed` says that no profile fixes the shapes."""
     parts = f"weights {size_text(estimate.weights)}, activations {size_text(estimate.activations)}"
     parts += f", workspace {size_text(estimate.workspace)}" if estimate.workspace else ""
@@ -84,7 +84,7 @@ def check_memory(estimate: MemoryEstimate, board: Board | None, guessed: bool) -
     return Check("memory", status, summary), [finding]
 
 
-def check_board(board: Board | None, target: Target) -> Outcome:
+def check_board(board: Board | None, target: Target) -> CheckWithFindings:
     if board is None:
         return Check("board", Status.UNKNOWN, "No board was named."), []
     jetpack, release = target.jetpack, target.tensorrt

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from trtbisect.core.machines import open_machine
-from trtbisect.core.process import python_module, run_child
 from trtbisect.platforms.facts import CudaDriver, Facts, OnnxRuntime, Probe, TensorRt, Torch
 from trtbisect.platforms.privacy import anonymous, local_names
 from trtbisect.platforms.probes.reporting import reported
 from trtbisect.platforms.system import PROBE_SECONDS, Shell
+from trtbisect.system.machines import open_machine
+from trtbisect.system.process import python_module, run_child
 
 # Importing torch from a Jetson's SD card takes most of a minute.
 LIBRARY_SECONDS = 120.0

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from trtbisect.core.errors import BackendError
 from trtbisect.core.findings import Finding
-from trtbisect.core.machines import open_machine
 from trtbisect.platforms import ailments
 from trtbisect.platforms.facts import Facts
 from trtbisect.platforms.gather import gather, gpu_hidden
 from trtbisect.platforms.system import Shell
+from trtbisect.system.machines import open_machine
 
 _JETSON_DEVICES = ("/dev/nvhost-gpu", "/dev/nvgpu")
 _PROBES = {

@@ -5,14 +5,14 @@ import re
 import shutil
 from dataclasses import replace
 
-from trtbisect.core.machines import Machine
-from trtbisect.core.process import CANNOT_START, Finished
-from trtbisect.core.trtexec import find_trtexec, trtexec_version
 from trtbisect.platforms.boards import board_of_model
 from trtbisect.platforms.facts import Gpu, Jetson, System, TensorRt
 from trtbisect.platforms.privacy import anonymous, local_names
 from trtbisect.platforms.tables import dotted, find_version
 from trtbisect.platforms.targets import jetpack_of_l4t
+from trtbisect.system.machines import Machine
+from trtbisect.system.process import CANNOT_START, Finished
+from trtbisect.system.trtexec import find_trtexec, trtexec_version
 
 PROBE_SECONDS = 30.0
 

@@ -20,9 +20,9 @@ from typing import Any
 import torch
 
 from trtbisect.core.errors import InputError, TrtbisectError
-from trtbisect.core.memory import require_memory
 from trtbisect.pytorch.checkpoints import load_plain
 from trtbisect.pytorch.places import error_text
+from trtbisect.system.memory import require_memory
 
 _FILE_ACCESS = re.compile(
     rb"(?:(?<!\bself)\.(?:\s|\\|#[^\n]*\n)*|getattr\([^\n]*[\"'])(save|from_file)\b"

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from trtbisect.core.errors import BackendError, TrtbisectError, first_line
-from trtbisect.pytorch.job import Job, Outcome
+from trtbisect.pytorch.job import ExportJob, ExportReport
 
 
-def _perform(job: Job) -> Outcome:
+def _perform(job: ExportJob) -> ExportReport:
     try:
         import torch
     except (ImportError, OSError) as error:
@@ -29,7 +29,7 @@ def _perform(job: Job) -> Outcome:
 
 
 def main(request: Path, reply: Path) -> None:
-    outcome: Outcome | TrtbisectError
+    outcome: ExportReport | TrtbisectError
     try:
         outcome = _perform(pickle.loads(request.read_bytes()))
     except TrtbisectError as error:

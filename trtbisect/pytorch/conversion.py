@@ -11,7 +11,7 @@ from trtbisect.pytorch.axes import Layout
 from trtbisect.pytorch.bugs import Bug
 from trtbisect.pytorch.exporters import Exporter, Request
 from trtbisect.pytorch.feeds import Feeds
-from trtbisect.pytorch.job import Export, Job, Outcome
+from trtbisect.pytorch.job import Export, ExportJob, ExportReport
 from trtbisect.pytorch.places import place_of
 from trtbisect.pytorch.proof import Prover
 from trtbisect.pytorch.runner import ForwardError
@@ -42,7 +42,7 @@ class _Failed(Exception):
 
 
 class Conversion:
-    def __init__(self, job: Job, feeds: Feeds, outcome: Outcome) -> None:
+    def __init__(self, job: ExportJob, feeds: Feeds, outcome: ExportReport) -> None:
         self._job = job
         self._feeds = feeds
         self._runner = feeds.runner

@@ -11,14 +11,14 @@ import onnx
 import torch
 from torch import nn
 
-from trtbisect.analysis.source_map import (
+from trtbisect.core.arrays import Arrays
+from trtbisect.diagnose.source_map import (
     MODULE_PREFIX,
     STACK_KEY,
     is_model_file,
     model_frames,
     scoped_module,
 )
-from trtbisect.core.arrays import Arrays
 from trtbisect.graph.wire import nested_graphs
 from trtbisect.pytorch.axes import BATCH, Layout
 from trtbisect.pytorch.epsilons import optimize

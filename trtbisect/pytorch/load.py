@@ -19,7 +19,7 @@ from trtbisect.core.files import existing_file
 from trtbisect.core.findings import Finding
 from trtbisect.pytorch.archives import open_program, open_script
 from trtbisect.pytorch.checkpoints import load_weights
-from trtbisect.pytorch.job import Job
+from trtbisect.pytorch.job import ExportJob
 from trtbisect.pytorch.members import all_tensors
 from trtbisect.pytorch.origin import Form, Origin
 from trtbisect.pytorch.places import error_text, place_of
@@ -43,7 +43,7 @@ class Loaded:
         return isinstance(self.module, torch.jit.ScriptModule | Program)
 
 
-def load(job: Job) -> Loaded:
+def load(job: ExportJob) -> Loaded:
     origin, weights = job.origin, job.options.weights
     checkpoint = existing_file(Path(weights).expanduser(), "checkpoint") if weights else None
     files = [path for path in (origin.path, checkpoint) if path]

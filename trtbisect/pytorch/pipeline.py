@@ -10,46 +10,48 @@ from dataclasses import replace
 
 import torch
 
-from trtbisect.analysis.reference import Reference
-from trtbisect.analysis.source_map import with_sources
-from trtbisect.analysis.subject import Subject
 from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
-from trtbisect.core.store import ArrayStore
+from trtbisect.diagnose.source_map import with_sources
 from trtbisect.pytorch import behaviour, structure
 from trtbisect.pytorch.axes import Layout, lay_out
 from trtbisect.pytorch.bugs import Bug
 from trtbisect.pytorch.conversion import Conversion
 from trtbisect.pytorch.feeds import Feeds
-from trtbisect.pytorch.job import Job, Outcome
+from trtbisect.pytorch.job import ExportJob, ExportReport
 from trtbisect.pytorch.load import Loaded, load
 from trtbisect.pytorch.members import all_tensors
 from trtbisect.pytorch.runner import ForwardError
 from trtbisect.pytorch.watch import Habits
+from trtbisect.reference.cases import Reference
+from trtbisect.reference.prepared import PreparedModel
 from trtbisect.samples.inputs import batch_size
 from trtbisect.samples.profiles import Point
 from trtbisect.samples.regroup import regroup
 from trtbisect.samples.sample import Sample
+from trtbisect.system.store import ArrayStore
 
 
-def perform(job: Job) -> Outcome:
+def perform(job: ExportJob) -> ExportReport:
     with _contained(job.options.seed):
         return _Pipeline(job, load(job)).run()
 
 
 class _Pipeline:
-    def __init__(self, job: Job, loaded: Loaded) -> None:
+    def __init__(self, job: ExportJob, loaded: Loaded) -> None:
         self._job = job
         self._loaded = loaded
         self._store = ArrayStore(job.folder)
-        self._outcome = Outcome(findings=loaded.findings, notes=loaded.notes, files=loaded.files)
+        self._outcome = ExportReport(
+            findings=loaded.findings, notes=loaded.notes, files=loaded.files
+        )
 
     @property
     def _failed(self) -> bool:
         return not all(finding.warning for finding in self._outcome.findings)
 
-    def run(self) -> Outcome:
+    def run(self) -> ExportReport:
         outcome, module = self._outcome, self._loaded.module
         tensors = all_tensors(module)
         outcome.findings += structure.non_finite_weights(tensors)
@@ -128,14 +130,14 @@ class _Pipeline:
         self, feeds: Feeds, layout: Layout, label: str, values: Arrays
     ) -> list[Finding]:
         """TorchScript cannot be watched from Python, but its export can be walked."""
-        attempt, options = Outcome(), self._job.options
+        attempt, options = ExportReport(), self._job.options
         Conversion(self._job, feeds, attempt).run(layout)
         if attempt.export is None:
             return []
-        subject = Subject.load(attempt.export.path, options.precision)
-        reference = Reference(subject, self._store, options.headroom, options.timeout)
-        reference.run(Sample.keep(label, values, subject.inputs, self._store))
-        return with_sources(list(reference.survey.non_finite.findings), subject.flow)
+        prepared = PreparedModel.load(attempt.export.path, options.precision)
+        reference = Reference(prepared, self._store, options.headroom, options.timeout)
+        reference.run(Sample.keep(label, values, prepared.inputs, self._store))
+        return with_sources(list(reference.survey.non_finite.findings), prepared.flow)
 
     def _offer_examples(self, feeds: Feeds, layout: Layout) -> None:
         """One sample for each shape that differs in more than the batch size."""

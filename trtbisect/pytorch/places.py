@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from trtbisect.analysis.source_map import is_model_file
 from trtbisect.core.errors import first_line
+from trtbisect.diagnose.source_map import is_model_file
 
 PATH_VARIABLE = "trtbisect_module_path"
 """A frame with a local of this name says which module it stands for."""

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from trtbisect.analysis.source_map import model_frames
+from trtbisect.diagnose.source_map import model_frames
 
 
 class Program(nn.Module):

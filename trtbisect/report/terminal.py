@@ -7,9 +7,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from trtbisect.analysis.source_map import repeated_modules
 from trtbisect.core.findings import Finding
 from trtbisect.core.results import Analysis, Binding
+from trtbisect.diagnose.source_map import repeated_modules
 from trtbisect.report import text as words
 from trtbisect.report.text import plural, printable
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trtbisect.analysis.reference import Case
-from trtbisect.analysis.subject import Subject
 from trtbisect.core.arrays import Arrays
 from trtbisect.graph.model import Graph, Model, Node, ValueType
+from trtbisect.reference.cases import Case
+from trtbisect.reference.prepared import PreparedModel
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 
@@ -49,20 +49,20 @@ class Piece:
         return Piece.of(self.model, constants, {name: arrays[name] for name in self.feeds})
 
 
-def cut(subject: Subject, nodes: Sequence[Node], case: Case) -> list[Piece]:
+def cut(prepared: PreparedModel, nodes: Sequence[Node], case: Case) -> list[Piece]:
     """`nodes` are in order and in one graph. A loop body gives its first and its last turn."""
-    model = subject.model
+    model = prepared.model
     used = {name for node in nodes for name in node.needs()}
     results = tuple(name for node in nodes for name in node.outputs if name and name not in used)
     needed = Graph("", (), results, tuple(nodes)).captures
-    capture = _Capture(subject.analysed, set(needed) - model.constants.keys(), nodes[-1])
+    capture = _Capture(prepared.analysed, set(needed) - model.constants.keys(), nodes[-1])
     capture.walk(case.sample.load(), case.job.seed)
     pieces = []
     for held in capture.snapshots or [capture.held]:
         arrays = {name: model.constants.get(name, held.get(name)) for name in needed}
         if all(isinstance(array, np.ndarray) for array in arrays.values()):
             # Shapes and axes that were computed become constants, as TensorRT needs them to be.
-            inputs = tuple(name for name in needed if name in subject.flow.varying)
+            inputs = tuple(name for name in needed if name in prepared.flow.varying)
             inputs = inputs or tuple(filter(model.is_float, needed))[:1]
             graph = Graph("repro", inputs, results, tuple(nodes))
             feeds: dict[str, Any] = {name: arrays.pop(name) for name in inputs}

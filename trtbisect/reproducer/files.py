@@ -8,12 +8,12 @@ from pathlib import Path
 from trtbisect.core.arrays import shape_text
 from trtbisect.core.files import atomic_file, write_text
 from trtbisect.core.precision import Precision
-from trtbisect.core.store import save_npz
 from trtbisect.core.version import TOOL
 from trtbisect.graph.write import write_model
 from trtbisect.report.text import printable
 from trtbisect.reproducer.cut import Piece
 from trtbisect.samples.files import polygraphy_json
+from trtbisect.system.store import save_npz
 
 MODEL, INPUTS, POLYGRAPHY_INPUTS, TEXT = "repro.onnx", "inputs.npz", "inputs.json", "issue.md"
 RAW_INPUTS = "input_*.bin"

@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from trtbisect.core.memory import stop_short_of_a_kill
 from trtbisect.core.rounding import PRECISIONS, is_narrow, widen
 from trtbisect.core.sessions import single_node_model, single_node_session
 from trtbisect.graph import ops
 from trtbisect.graph.model import FLOAT, Model, Node, ValueType
 from trtbisect.graph.retype import retyped
+from trtbisect.system.memory import stop_short_of_a_kill
 
 _THREADED = ops.MATRIX | {
     *("Softmax", "Erf", "Gelu", "Tanh", "Sin", "Cos", "Pow", "Resize", "MaxPool", "STFT"),

@@ -6,8 +6,6 @@ from typing import Any
 
 from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import listed
-from trtbisect.core.memory import has_memory, require_memory
-from trtbisect.core.store import ArrayStore
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.runtime.shapes import fixed_at
@@ -20,6 +18,8 @@ from trtbisect.samples.regroup import regroup, stretched
 from trtbisect.samples.roles import Role
 from trtbisect.samples.sample import Sample, SampleSet
 from trtbisect.samples.sizes import guesses
+from trtbisect.system.memory import has_memory, require_memory
+from trtbisect.system.store import ArrayStore
 
 # Below this many input values, estimating the memory costs more than it can save.
 _ESTIMATE_FROM = 1 << 12

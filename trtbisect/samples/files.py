@@ -16,9 +16,9 @@ import numpy as np
 from trtbisect.core.arrays import Arrays
 from trtbisect.core.errors import InputError, first_line
 from trtbisect.core.files import existing_file
-from trtbisect.core.memory import require_memory
 from trtbisect.core.options import InputSource
 from trtbisect.samples.inputs import Inputs
+from trtbisect.system.memory import require_memory
 
 Given = tuple[str, Any]
 """A label, with a mapping of names to arrays or one bare array."""

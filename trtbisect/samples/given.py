@@ -6,12 +6,12 @@ from typing import Any
 from trtbisect.core.errors import InputError
 from trtbisect.core.limits import MAX_SAMPLES
 from trtbisect.core.options import Options
-from trtbisect.core.store import ArrayStore
 from trtbisect.samples.conform import conform
 from trtbisect.samples.files import Given, read_source
 from trtbisect.samples.inputs import Inputs
 from trtbisect.samples.loader import run_loader
 from trtbisect.samples.sample import Sample
+from trtbisect.system.store import ArrayStore
 
 
 def read_given(options: Options, inputs: Inputs) -> Iterator[Given]:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trtbisect.core.arrays import Arrays, Shape, shapes_of, size_of
-from trtbisect.core.store import ArrayStore, Stored
 from trtbisect.samples.inputs import Inputs, batch_size
+from trtbisect.system.store import ArrayStore, Stored
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,21 +52,21 @@ def find_culprits(
     items: Sequence[Item],
     trial: Callable[[frozenset[Item]], Outcome],
     chances: Mapping[Item, float] | None = None,
-    kin: Callable[[Item], Sequence[Item]] = lambda item: (),
+    twins_of: Callable[[Item], Sequence[Item]] = lambda item: (),
     max_trials: int | None = None,
     recheck_up_to: int = 0,
     slow: bool = False,
 ) -> Found[Item]:
     """The empty set is taken to fail. The full set is tried only if nothing smaller passes.
 
-    `chances` are hints: how likely an item is to be a culprit. `kin` gives an item's family, which
-    tends to be guilty as a whole. A result of at most `recheck_up_to` items is tried without each
-    one in turn, which matters only if adding an item can turn a pass into a failure.
+    `chances` are hints: how likely an item is to be a culprit. `twins_of` gives an item's family,
+    which tends to be guilty as a whole. A result of at most `recheck_up_to` items is tried without
+    each one in turn, which matters only if adding an item can turn a pass into a failure.
 
     Where trials are `slow`, two guilty members and no innocent one convict a family untried, and
     the recheck gets only the trials that the search has saved.
     """
-    search = _Search(items, trial, chances or {}, kin, max_trials)
+    search = _Search(items, trial, chances or {}, twins_of, max_trials)
     try:
         search.narrow(slow)
         if search.best is not None and len(search.best) <= recheck_up_to:
@@ -84,12 +84,12 @@ class _Search(Generic[Item]):
         items: Sequence[Item],
         trial: Callable[[frozenset[Item]], Outcome],
         chances: Mapping[Item, float],
-        kin: Callable[[Item], Sequence[Item]],
+        twins_of: Callable[[Item], Sequence[Item]],
         max_trials: int | None,
     ) -> None:
         self._items = items
         self._trial = trial
-        self._kin = kin
+        self._twins_of = twins_of
         self._families: dict[Item, frozenset[Item]] = {}
         self._max_trials = max_trials
         self._hinted = set(chances)
@@ -170,7 +170,7 @@ class _Search(Generic[Item]):
 
     def _family(self, item: Item) -> frozenset[Item]:
         if item not in self._families:
-            family = frozenset(self._chance.keys() & {item, *self._kin(item)})
+            family = frozenset(self._chance.keys() & {item, *self._twins_of(item)})
             self._families.update(dict.fromkeys(family, family))
         return self._families[item]
 

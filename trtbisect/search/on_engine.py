@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trtbisect.analysis.evidence import blame, one_per_origin
-from trtbisect.analysis.lockstep import Lockstep
-from trtbisect.analysis.reference import Case
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.plan import NO_PINS, Pins
+from trtbisect.diagnose.explain import explain
+from trtbisect.diagnose.instrument import VANISHES, Instrument
+from trtbisect.diagnose.lockstep import Lockstep
+from trtbisect.reference.cases import Case
+from trtbisect.reference.evidence import blame, one_per_origin
 from trtbisect.search import hints
 from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
-from trtbisect.search.builds import Builds
-from trtbisect.search.explain import explain
-from trtbisect.search.instrument import VANISHES, Instrument
-from trtbisect.search.oracles import EngineOracle, Unit
 from trtbisect.search.planner import Planner
 from trtbisect.search.repair import AIM
+from trtbisect.verify.builds import Builds
+from trtbisect.verify.engine import EngineOracle, Unit
 
 # No node has this name. Any pin at all asks for a strongly typed engine instead of the plain one.
 _TYPED_ONLY: Pins = frozenset({""})
@@ -42,7 +42,7 @@ class EngineSearch:
         self, planner: Planner, builds: Builds, units: Sequence[Unit], repeats: int = 1
     ) -> None:
         self._planner = planner
-        self._subject = planner.subject
+        self._prepared = planner.prepared
         self._builds = builds
         self._units = list(units)
         self._repeats = repeats
@@ -50,7 +50,7 @@ class EngineSearch:
         self._accumulating: list[str] = []
         self._notes: list[str] = []
         self._passed: list[Pins] = []
-        self.everything = frozenset(self._subject.converter.lowering)
+        self.everything = frozenset(self._prepared.converter.lowering)
 
     def fp32_faults(self) -> list[Finding]:
         """Empty if the fp32 baseline passes."""
@@ -65,7 +65,7 @@ class EngineSearch:
                 problem = tested.score.problem or f"an error of {tested.score.error:.2g}"
                 text = f"The fp32 engine gives {problem} on {tested.score.sample}"
                 if origins := self._instrumented_origins(None, unit, most_chunks=math.inf):
-                    node = self._subject.flow.nodes[origins[0]]
+                    node = self._prepared.flow.nodes[origins[0]]
                     text += f". The first wrong layer is this {node.op}"
                     return [blame(node, Cause.WRONG_IN_FP32, text)]
                 text += (
@@ -104,7 +104,7 @@ class EngineSearch:
             name: causes[name] for name in base
         }
         causes |= {finding.node: finding.cause.value for finding in culprits if finding.node}
-        findings = one_per_origin([*findings, *culprits], self._subject.flow)
+        findings = one_per_origin([*findings, *culprits], self._prepared.flow)
         pins = base | found
         return Solution(pins, findings, causes, self._notes, pins if pins in self._passed else None)
 
@@ -128,10 +128,10 @@ class EngineSearch:
         return min(reversed(self._passed), key=len, default=self.everything)
 
     def _bisect(self, base: Pins) -> Pins | None:
-        flow, kin = self._subject.flow, self._planner.kin
+        flow, twins_of = self._prepared.flow, self._planner.twins_of
         # Twins stand together, so that one trial can clear them all.
         names = flow.in_order(self.everything - base)
-        items = sorted(names, key=lambda name: flow.position[kin(name)[0]])
+        items = sorted(names, key=lambda name: flow.position[twins_of(name)[0]])
         self._builds.expected = len(self._builds.records) + len(self._units) * (
             len(items).bit_length() + 2
         )
@@ -141,7 +141,7 @@ class EngineSearch:
                 items,
                 lambda chosen: self._trial(base | chosen),
                 chances,
-                kin,
+                twins_of,
                 None,
                 _RECHECK_UP_TO,
                 slow=True,
@@ -187,14 +187,14 @@ class EngineSearch:
         )
         try:
             lockstep = Lockstep(
-                self._subject, base, planner.absorbed, AIM * planner.tolerance, accumulate=True
+                self._prepared, base, planner.absorbed, AIM * planner.tolerance, accumulate=True
             )
             lockstep.run(self.worst_case(base, unit))
             self._accumulating = [name for name in lockstep.jumps if name in lockstep.summing]
             origins = self._instrumented_origins(base, unit, _MOST_CHUNKS)
         except KeyboardInterrupt:
             raise StopSearch from None
-        flow = self._subject.flow
+        flow = self._prepared.flow
         # A fused kernel shows its fault at its last node, so the nodes before count too.
         before = {
             flow.producer[value].name
@@ -202,7 +202,7 @@ class EngineSearch:
             for value in flow.nodes[name].inputs
             if value in flow.producer
         }
-        twins = {twin for name in (*base, *origins) for twin in planner.kin(name)}
+        twins = {twin for name in (*base, *origins) for twin in planner.twins_of(name)}
         tiers = [
             (origins, 1.5),
             (before, 0.3),
@@ -222,7 +222,7 @@ class EngineSearch:
         if not isinstance(self._builds.oracle, EngineOracle):
             return []
         case, absorbed = self.worst_case(pins, unit), self._planner.absorbed
-        instrument = Instrument(self._subject, self._builds, unit, case, absorbed)
+        instrument = Instrument(self._prepared, self._builds, unit, case, absorbed)
         if len(instrument.chunks) > most_chunks:
             return []
         seen = instrument.measure(pins, self._planner.tolerance)
@@ -236,7 +236,7 @@ class EngineSearch:
                 "The weakly typed engine fails, and the strongly typed one passes with no pin."
             )
             return Finding(Cause.ENGINE_ONLY, message)
-        node, precision = self._subject.flow.nodes[name], self._subject.precision
+        node, precision = self._prepared.flow.nodes[name], self._prepared.precision
         if name in self._accumulating:
             text = f"{node.op} goes wrong when its sum is accumulated in {precision}"
             return blame(node, Cause.ACCUMULATOR, text)

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trtbisect.analysis.evidence import Evidence, all_pins, connected, pins_around
-from trtbisect.analysis.reference import Case, Reference
-from trtbisect.analysis.sensitivity import Suspect, faults_among, find_suspects, origin_among
-from trtbisect.analysis.subject import Subject
 from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
+from trtbisect.diagnose.sensitivity import Suspect, faults_among, find_suspects, origin_among
 from trtbisect.graph import ops
 from trtbisect.graph.places import kinds
+from trtbisect.reference.cases import Case, Reference
+from trtbisect.reference.evidence import Evidence, all_pins, connected, pins_around
+from trtbisect.reference.prepared import PreparedModel
 from trtbisect.search.bisection import Outcome, find_culprits
 from trtbisect.search.repair import AIM, FEWEST_TRIALS, Candidates, Repair, repair
-from trtbisect.search.trial import Trials
+from trtbisect.verify.emulated import Trials
 
 _FOCUS_CASES = 3
 _TRACED_CASES = 4
@@ -29,7 +29,7 @@ _LIGHT_SHARE = 0.001
 
 @dataclass
 class Planner:
-    subject: Subject
+    prepared: PreparedModel
     reference: Reference
     trials: Trials
     tolerance: float
@@ -45,7 +45,7 @@ class Planner:
     def absorbed(self) -> set[str]:
         """Tensors whose overflow does no harm, as a mask's."""
         watch = self.reference.survey.headroom
-        harmful = self.subject.flow.downstream(
+        harmful = self.prepared.flow.downstream(
             watch.hazards, lambda node: not watch.shadowed.isdisjoint(node.outputs)
         )
         return watch.shadowed - harmful
@@ -53,7 +53,11 @@ class Planner:
     @cached_property
     def precautions(self) -> Pins:
         """Generated data can fall far short of real data, so one block warns its twins."""
-        survey, flow, limit = self.reference.survey, self.subject.flow, self.subject.precision.limit
+        survey, flow, limit = (
+            self.reference.survey,
+            self.prepared.flow,
+            self.prepared.precision.limit,
+        )
         overflowing = {
             flow.producer[name].name
             for name, hazard in survey.headroom.hazards.items()
@@ -61,11 +65,11 @@ class Planner:
             if self.generated and survey.extents[name].peak > limit
         }
         pins: set[str] = set()
-        for twin in {twin for name in overflowing for twin in self.kin(name)} - overflowing:
+        for twin in {twin for name in overflowing for twin in self.twins_of(name)} - overflowing:
             for tensor in survey.extents.keys() & flow.nodes[twin].outputs:
                 if survey.extents[tensor].peak > limit / _TWIN_HEADROOM:
                     readers = (node.name for node in flow.consumers(tensor))
-                    pins |= pins_around(tensor, readers, flow, self.subject.converter)
+                    pins |= pins_around(tensor, readers, flow, self.prepared.converter)
         return frozenset(pins)
 
     @property
@@ -142,7 +146,8 @@ class Planner:
         )
         return [
             Evidence(
-                all_pins(group), origin_among(group, self.subject.flow) if effect >= least else None
+                all_pins(group),
+                origin_among(group, self.prepared.flow) if effect >= least else None,
             )
             for group, effect in zip(groups, effects, strict=True)
         ]
@@ -155,7 +160,7 @@ class Planner:
                 if not missed:
                     return
                 suspects, lockstep = find_suspects(
-                    self.subject,
+                    self.prepared,
                     missed[0],
                     pins,
                     self.absorbed,
@@ -170,12 +175,12 @@ class Planner:
                 pins = pins.union(*map(all_pins, suspects))
 
     def _candidates(self) -> Candidates:
-        flow = self.subject.flow
+        flow = self.prepared.flow
         evidence = [item for suspect in self.suspects for item in suspect]
         by_effect = sorted(evidence, key=lambda item: item.effect)
         effects = {pin: item.effect for item in by_effect for pin in item.pins}
         ranked = sorted(
-            self.subject.converter.lowering,
+            self.prepared.converter.lowering,
             key=lambda name: (-effects.get(name, 0), -self._growth[name]),
         )
         # Of two matrix nodes that would serve, the search keeps the earlier in this list.
@@ -190,12 +195,14 @@ class Planner:
             name for name, total in zip(hinted, totals, strict=True) if total <= most_work
         )
         faults = list(map(all_pins, connected(evidence)))
-        return Candidates(flow.in_order(cheap), cheap, costly, suspects, self.kin, light, faults)
+        return Candidates(
+            flow.in_order(cheap), cheap, costly, suspects, self.twins_of, light, faults
+        )
 
     @cached_property
-    def kin(self) -> Callable[[str], Sequence[str]]:
+    def twins_of(self) -> Callable[[str], Sequence[str]]:
         """The nodes at the same place in a repeated block."""
-        labels = kinds(self.subject.flow)
+        labels = kinds(self.prepared.flow)
         members = defaultdict(list)
         for name, label in labels.items():
             members[label].append(name)
@@ -211,5 +218,5 @@ class Planner:
 
     @property
     def _affordable_trials(self) -> int:
-        seconds = 2 * self.reference.seconds_per_case + 2e-5 * len(self.subject.flow.nodes)
+        seconds = 2 * self.reference.seconds_per_case + 2e-5 * len(self.prepared.flow.nodes)
         return min(int(_SEARCH_SECONDS / seconds), _MOST_TRIALS)

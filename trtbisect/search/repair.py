@@ -29,7 +29,7 @@ class Candidates:
     """The same, by how much error they add."""
     costly: Sequence[str]
     suspects: Pins
-    kin: Callable[[str], Sequence[str]]
+    twins_of: Callable[[str], Sequence[str]]
     light: Pins = NO_PINS
     """Suspects among the costly nodes that do next to none of the matrix work."""
     faults: Sequence[Pins] = ()
@@ -125,7 +125,9 @@ class _Repairer:
 
         most = min(most, _MOST_BLIND_TRIALS + 3 * len(chances))
         budget = max(int(min(self.trials_left, most)), len(pool).bit_length() + 2)
-        found = find_culprits(pool, trial, chances, self.candidates.kin, budget, _RECHECK_UP_TO)
+        found = find_culprits(
+            pool, trial, chances, self.candidates.twins_of, budget, _RECHECK_UP_TO
+        )
         pins = base.union(pool if found.items is None else found.items)
         return Repair(pins, share, found.minimal)
 

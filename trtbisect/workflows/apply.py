@@ -2,31 +2,35 @@
 
 from pathlib import Path
 
-from trtbisect.analysis.subject import Subject
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.files import check_destination
 from trtbisect.core.options import StrPath
 from trtbisect.core.plan import Plan
 from trtbisect.core.results import ApplyResult
 from trtbisect.graph.places import pins_of
 from trtbisect.graph.write import write_model
+from trtbisect.reference.prepared import PreparedModel
 
 
 def apply(model: StrPath, plan: Plan | StrPath, output: StrPath) -> ApplyResult:
     """Also for a re-export with new weights. A model that the plan does not fit is refused."""
     plan, plan_files = Plan.given(plan)
-    subject = Subject.load(Path(model).expanduser(), plan.precision)
-    pins = pins_of(plan, subject.flow)
+    prepared = PreparedModel.load(Path(model).expanduser(), plan.precision)
+    pins = pins_of(plan, prepared.flow)
     output = Path(output).expanduser()
-    check_destination(output, [*subject.files, *plan_files])
+    check_destination(output, [*prepared.files, *plan_files])
     files = write_model(
-        subject.converter.convert(pins, {pin.node: pin.cause for pin in plan.pins}), output
+        prepared.converter.convert(
+            Candidate.pinning(pins), {pin.node: pin.cause for pin in plan.pins}
+        ),
+        output,
     )
     advice = "Nothing was run. To check the plan on these weights, use `trtbisect compare --plan`."
     return ApplyResult(
         ok=True,
-        model=subject.files[0],
+        model=prepared.files[0],
         precision=plan.precision,
-        pinned=subject.flow.in_order(pins),
+        pinned=prepared.flow.in_order(pins),
         files=files,
-        notes=[*subject.notes, advice],
+        notes=[*prepared.notes, advice],
     )

@@ -6,23 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtbisect.analysis.engine_judge import EngineJudge
-from trtbisect.analysis.reference import Case
 from trtbisect.backends.protocol import Backend, Build, EngineFailure
 from trtbisect.backends.release import Release
 from trtbisect.backends.select import Selection, open_backend
+from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import BackendError, InputError
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pins
 from trtbisect.core.version import TOOL, VERSION
+from trtbisect.judge.engine_judge import EngineJudge
 from trtbisect.platforms.health import has_gpu, require_sound_stack
+from trtbisect.reference.cases import Case
 from trtbisect.samples.profiles import Profile
 from trtbisect.search.bisection import StopSearch
-from trtbisect.search.builds import Builds
-from trtbisect.search.check import CheckOracle
-from trtbisect.search.journal import Journal, digest, file_digest
-from trtbisect.search.oracles import EngineOracle, Oracle, Unit
+from trtbisect.verify.builds import Builds
+from trtbisect.verify.command import CheckOracle
+from trtbisect.verify.engine import EngineOracle, Oracle, Unit
+from trtbisect.verify.journal import Journal, digest, file_digest
 from trtbisect.workflows.out_folder import LOG, OutFolder
 from trtbisect.workflows.session import Session
 
@@ -59,7 +60,7 @@ class Bench:
             )
 
     def _select(self, options: Options) -> Selection:
-        opening = open_backend(self._session.subject.converter, options, has_gpu)
+        opening = open_backend(self._session.prepared.converter, options, has_gpu)
         return self._session.resources.enter_context(opening)
 
     def _select_for_target(self, fallback: Selection, options: Options) -> Selection:
@@ -82,14 +83,14 @@ class Bench:
         if options.check:
             scratch = session.store.folder
             return CheckOracle(
-                options.check, session.subject, self.backend, scratch, options.timeout
+                options.check, session.prepared, self.backend, scratch, options.timeout
             )
         assert self.backend is not None
-        return EngineOracle(self.backend, EngineJudge(session.subject, cases), options.tolerance)
+        return EngineOracle(self.backend, EngineJudge(session.prepared, cases), options.tolerance)
 
     def open_builds(self, journal: Path, cases: Sequence[Case], limit: int | None) -> Builds:
-        subject, progress = self._session.subject, self._session.progress
-        model_key = digest(file_digest(subject.files), subject.precision)
+        prepared, progress = self._session.prepared, self._session.progress
+        model_key = digest(file_digest(prepared.files), prepared.precision)
         self.builds = Builds(self._oracle(cases), Journal(journal), model_key, limit, progress)
         return self.builds
 
@@ -127,7 +128,9 @@ class Bench:
         try:
             with (
                 self._session.progress.step(f"Building with {builder}"),
-                self._prover.build(Build(pins, profiles)),
+                self._prover.build(
+                    Build((FP32 if pins is None else Candidate.pinning(pins)), profiles)
+                ),
             ):
                 note = f"{builder} parsed and built the mixed model; it cannot run it here."
         except EngineFailure as failure:

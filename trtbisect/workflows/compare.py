@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trtbisect.analysis.evidence import blame, one_per_origin
-from trtbisect.analysis.layers import emulated_readings, layer_table
-from trtbisect.analysis.lockstep import Reading
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import existing_file, write_text
 from trtbisect.core.findings import Cause, Finding
@@ -15,15 +12,18 @@ from trtbisect.core.plan import Pins, Plan
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Binding, CompareResult, Layer
 from trtbisect.core.score import Score
+from trtbisect.diagnose.explain import diagnose
+from trtbisect.diagnose.instrument import VANISHES, Instrument
+from trtbisect.diagnose.layers import emulated_readings, layer_table
+from trtbisect.diagnose.lockstep import Reading
 from trtbisect.graph.places import pins_of
+from trtbisect.reference.evidence import blame, one_per_origin
 from trtbisect.report.tables import csv_text
 from trtbisect.report.text import error_text, plural
 from trtbisect.search.bisection import Outcome
-from trtbisect.search.builds import Builds
-from trtbisect.search.explain import diagnose
-from trtbisect.search.instrument import VANISHES, Instrument
 from trtbisect.search.on_engine import EngineSearch
-from trtbisect.search.oracles import EngineOracle
+from trtbisect.verify.builds import Builds
+from trtbisect.verify.engine import EngineOracle
 from trtbisect.workflows.bench import Bench
 from trtbisect.workflows.out_folder import REPORTS, OutFolder
 from trtbisect.workflows.provenance import invocation
@@ -68,7 +68,9 @@ def compare(
             folder = OutFolder.for_model(session.source.stem, out, session.protected, REPORTS)
             folder.check_beside(csv)
             command = invocation("compare", session.source.label, options, **flags)
-            result = _compare(session, pins_of(plan, session.subject.flow), engine, folder, command)
+            result = _compare(
+                session, pins_of(plan, session.prepared.flow), engine, folder, command
+            )
     except BrokenSource as broken:
         result = CompareResult(score=None, summary=_NOT_PRECISION, **broken.results())
         source = broken.source.protecting(named)
@@ -81,7 +83,7 @@ def compare(
 def _compare(
     session: Session, pins: Pins, engine: Path | None, folder: OutFolder, command: str
 ) -> CompareResult:
-    subject, tolerance = session.subject, session.options.tolerance
+    prepared, tolerance = session.prepared, session.options.tolerance
     bench = Bench(session)
     if engine and (bench.backend is None or session.options.check):
         raise InputError("--loadEngine needs TensorRT and a GPU, here or by --ssh, and no --check.")
@@ -96,14 +98,14 @@ def _compare(
         else:
             seen = _built(session, bench, bench.builds, pins)
         extents = session.reference.survey.extents
-        layers = layer_table(subject, extents, seen.findings, pins, tolerance, seen.readings, {})
+        layers = layer_table(prepared, extents, seen.findings, pins, tolerance, seen.readings, {})
         result = CompareResult(
             ok=seen.ok,
             summary=seen.summary,
             findings=session.located(seen.findings),
             score=seen.score,
             bindings=seen.bindings,
-            pinned=subject.flow.in_order(pins),
+            pinned=prepared.flow.in_order(pins),
             input_scale=session.input_scale(pins) if seen.ok else None,
             layers=[
                 replace(layer, fp32_error=seen.fp32_readings[layer.node].error)
@@ -114,11 +116,11 @@ def _compare(
             invocation=command,
             **bench.results(),
         )
-        return publish(result, folder, subject.flow)
+        return publish(result, folder, prepared.flow)
 
 
 def _summary(session: Session, pins: Pins, score: Score | None, what: str = "") -> str:
-    precision, tolerance = session.subject.precision, session.options.tolerance
+    precision, tolerance = session.prepared.precision, session.options.tolerance
     what = what or (
         f"{precision} with {plural(len(pins), 'pin')}" if pins else f"plain {precision}"
     )
@@ -134,7 +136,7 @@ def _emulated(session: Session, pins: Pins) -> _Comparison:
         _summary(session, pins, score),
         diagnose(session.planner, pins),
         score,
-        emulated_readings(session.subject, each, [pins], session.planner.absorbed)[pins],
+        emulated_readings(session.prepared, each, [pins], session.planner.absorbed)[pins],
     )
 
 
@@ -156,7 +158,7 @@ def _loaded(session: Session, bench: Bench, builds: Builds, pins: Pins, path: Pa
 
 
 def _built(session: Session, bench: Bench, builds: Builds, pins: Pins) -> _Comparison:
-    subject, unit, tolerance = session.subject, bench.whole_unit(), session.options.tolerance
+    prepared, unit, tolerance = session.prepared, bench.whole_unit(), session.options.tolerance
     search = EngineSearch(session.planner, builds, [unit])
     if faults := search.fp32_faults():
         return _Comparison(False, _NOT_PRECISION, faults)
@@ -167,7 +169,7 @@ def _built(session: Session, bench: Bench, builds: Builds, pins: Pins) -> _Compa
         summary = f"{tested.message[:1].upper()}{tested.message[1:]}."
         return replace(_emulated(session, pins), ok=ok, summary=summary, score=None)
     case = search.worst_case(pins, unit)
-    instrument = Instrument(subject, builds, unit, case, session.planner.absorbed)
+    instrument = Instrument(prepared, builds, unit, case, session.planner.absorbed)
     fp32, narrow = instrument.measure(None, tolerance), instrument.measure(pins, tolerance)
     findings = diagnose(session.planner, pins)
     if not narrow.complete:
@@ -177,20 +179,20 @@ def _built(session: Session, bench: Bench, builds: Builds, pins: Pins) -> _Compa
     elif not ok and not narrow.still_fails:
         session.notes.append(f"{VANISHES}; `trtbisect run` finds it by bisection.")
     if not ok and narrow.origins:
-        explained = subject.flow.downstream(
+        explained = prepared.flow.downstream(
             name
             for item in findings
             if item.node
-            for name in subject.flow.nodes[item.node].writes()
+            for name in prepared.flow.nodes[item.node].writes()
         )
-        for node in (subject.flow.nodes[name] for name in narrow.origins):
+        for node in (prepared.flow.nodes[name] for name in narrow.origins):
             if explained.isdisjoint(node.outputs):
                 text = f"In the engine this {node.op} turns good inputs into a wrong result"
                 findings.append(blame(node, Cause.ENGINE_ONLY, text))
     return _Comparison(
         ok,
         _summary(session, pins, tested.score),
-        one_per_origin(findings, subject.flow),
+        one_per_origin(findings, prepared.flow),
         tested.score,
         narrow.readings,
         fp32.readings,

@@ -16,7 +16,7 @@ from trtbisect.core.options import StrPath
 from trtbisect.core.progress import Progress
 from trtbisect.core.version import TOOL
 from trtbisect.graph.write import data_files
-from trtbisect.search.journal import file_digest
+from trtbisect.verify.journal import file_digest
 
 MIXED, PLAN, ENGINE = "mixed.onnx", "plan.json", "mixed.engine"
 EXPORTED, BUILDER = "exported.onnx", SCRIPT.name

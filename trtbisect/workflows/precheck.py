@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtbisect.analysis.source_map import with_sources
-from trtbisect.analysis.subject import typed
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import scratch_folder
 from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options, StrPath
 from trtbisect.core.precheck_results import Check, PrecheckResult, Status, TargetInfo
 from trtbisect.core.progress import Progress
+from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.read import read_model
@@ -21,12 +20,13 @@ from trtbisect.platforms import half
 from trtbisect.platforms.boards import Board, resolve_board
 from trtbisect.platforms.detect import detect_target
 from trtbisect.platforms.element_types import wide_input_findings
-from trtbisect.platforms.fit import Outcome, check_board, check_memory, estimate_memory
+from trtbisect.platforms.fit import CheckWithFindings, check_board, check_memory, estimate_memory
 from trtbisect.platforms.obstacles import status_of, worst
 from trtbisect.platforms.operators import function_calls, parser_findings
 from trtbisect.platforms.profile import corners
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import EVERY_JETPACK, Target, resolve_target
+from trtbisect.reference.prepared import typed
 from trtbisect.report.text import plural
 from trtbisect.workflows.precheck_emulation import emulate
 from trtbisect.workflows.precheck_jetpacks import Assessment, across_jetpacks
@@ -198,18 +198,18 @@ class _Inspection:
             **shared,
         )
 
-    def _check_board(self, target: Target) -> Outcome:
+    def _check_board(self, target: Target) -> CheckWithFindings:
         if self._detected and self._board:
             return Check("board", Status.OK, f"The {self._board.title} is running {target}."), []
         return check_board(self._board, target)
 
-    def _check_operators(self, target: Target) -> Outcome:
+    def _check_operators(self, target: Target) -> CheckWithFindings:
         findings = parser_findings(self.flow, self._calls, target, bool(self._options.plugins))
         findings += wide_input_findings(self._emulation.wide_inputs, self.flow, target.tensorrt)
         all_clear = f"No obstacle in {plural(len(self.flow.nodes), 'node')}."
         return Check("operators", status_of(findings), _tally(findings) or all_clear), findings
 
-    def _check_profile(self) -> Outcome:
+    def _check_profile(self) -> CheckWithFindings:
         if self._shape_faults:
             return Check("profile", Status.FAIL, "The graph cannot meet it."), self._shape_faults
         if not self._corners or any(corner.guessed for corner in self._corners):
@@ -220,12 +220,12 @@ class _Inspection:
             return Check("profile", Status.UNKNOWN, "Some shapes could not be worked out."), []
         return Check("profile", Status.OK, "No node was found that refuses these shapes."), []
 
-    def _check_memory(self) -> Outcome:
+    def _check_memory(self) -> CheckWithFindings:
         if self._memory is None or self._largest is None:
             return Check("memory", Status.UNKNOWN, "The shapes are not known. Give --shapes."), []
         return check_memory(self._memory, self._board, self._largest.guessed)
 
-    def _check_precision(self, target: Target) -> Outcome:
+    def _check_precision(self, target: Target) -> CheckWithFindings:
         emulation, precision = self._emulation, self._options.precision
         missing = half.missing_precision(precision, target, self._board)
         blamed = {finding.node for finding in emulation.findings}

@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx
 
-from trtbisect.analysis.shape_faults import BakedBatch
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options
@@ -16,6 +15,7 @@ from trtbisect.core.precheck_results import Status
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
+from trtbisect.diagnose.explain import diagnose
 from trtbisect.graph import ops
 from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
@@ -23,11 +23,11 @@ from trtbisect.graph.read import Reader
 from trtbisect.platforms.element_types import beyond_int32
 from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.profile import Corner
+from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.report.text import error_text
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.samples.flags import parse_ranges, trtexec_shapes
 from trtbisect.samples.generate import choose_roles
-from trtbisect.search.explain import diagnose
 from trtbisect.workflows.session import Session, open_session
 
 # Samples whose activations pass this size take minutes rather than seconds.
@@ -37,7 +37,7 @@ _LOOKUPS = ("Gather", "Scatter", "OneHot")
 
 
 @dataclass(frozen=True)
-class Emulation:
+class PrecisionCheck:
     status: Status
     summary: str
     findings: list[Finding] = field(default_factory=list)
@@ -60,7 +60,7 @@ def emulate(
     corners: Sequence[Corner],
     profile_holds: bool,
     progress: Progress,
-) -> Emulation:
+) -> PrecisionCheck:
     supplied = options.has_samples
     options = replace(options, jetpack=None, tensorrt=None, ssh=None, weights=None)
     # With no point left, the samples get the usual small sizes.
@@ -74,8 +74,8 @@ def emulate(
     try:
         with open_session(path, options, progress, read) as session:
             if options.val_range is not None:
-                subject = session.subject
-                choose_roles(subject.inputs, subject.flow, parse_ranges(options.val_range), False)
+                prepared = session.prepared
+                choose_roles(prepared.inputs, prepared.flow, parse_ranges(options.val_range), False)
             past_the_flags = not supplied
             session.start()
             return replace(_verdict(session, notes), **_coverage(session, corners))
@@ -91,8 +91,8 @@ def emulate(
         return _unknown(f"onnxruntime fails at {error.node.name!r}: {error}.")
 
 
-def _unknown(reason: str) -> Emulation:
-    return Emulation(Status.UNKNOWN, f"Not emulated. {reason}")
+def _unknown(reason: str) -> PrecisionCheck:
+    return PrecisionCheck(Status.UNKNOWN, f"Not emulated. {reason}")
 
 
 def _shape_fault(error: InputError, only_shapes_are_given: bool) -> Finding | None:
@@ -126,16 +126,16 @@ def _coverage(session: Session, corners: Sequence[Corner]) -> dict[str, Any]:
         for name, array in sample.load().items()
         if (extreme := beyond_int32(array)) is not None
     }
-    return {"ran_everything": everywhere and not session.subject.unchecked, "wide_inputs": wide}
+    return {"ran_everything": everywhere and not session.prepared.unchecked, "wide_inputs": wide}
 
 
-def _verdict(session: Session, notes: list[str]) -> Emulation:
+def _verdict(session: Session, notes: list[str]) -> PrecisionCheck:
     common, options = session.common_results(), session.options
     facts = {key: common[key] for key in ("samples", "backend")}
     facts["notes"] = [*notes, *common["notes"]]
     if faults := session.fp32_faults():
         summary = "Emulated: wrong in fp32 too, so the precision is not the cause."
-        return Emulation(Status.FAIL, summary, faults, **facts)
+        return PrecisionCheck(Status.FAIL, summary, faults, **facts)
     score = session.trials.score(NO_PINS, session.reference.cases)
     passes = score.passes(options.tolerance)
     findings = [
@@ -151,4 +151,4 @@ def _verdict(session: Session, notes: list[str]) -> Emulation:
     else:
         status = Status.WARNING if findings else Status.OK
     needs_pins = bool(findings) or not passes
-    return Emulation(status, summary, findings, score=score, needs_pins=needs_pins, **facts)
+    return PrecisionCheck(status, summary, findings, score=score, needs_pins=needs_pins, **facts)

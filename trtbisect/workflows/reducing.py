@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtbisect.analysis.reference import Case
-from trtbisect.analysis.subject import Subject
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.label import Label
@@ -14,12 +12,14 @@ from trtbisect.core.plan import NO_PINS
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo
 from trtbisect.core.score import Score
+from trtbisect.diagnose.explain import diagnose
 from trtbisect.graph.model import Names, Node
+from trtbisect.reference.cases import Case
+from trtbisect.reference.prepared import PreparedModel
 from trtbisect.reproducer.anonymize import renamed
 from trtbisect.reproducer.cut import Piece, cut
 from trtbisect.reproducer.files import MODEL, write_piece
 from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
-from trtbisect.search.explain import diagnose
 from trtbisect.search.hints import chances, risky_nodes
 from trtbisect.workflows.bench import Bench
 from trtbisect.workflows.session import Session
@@ -41,7 +41,7 @@ class Shown:
 class Reducer:
     def __init__(self, session: Session, builds: int) -> None:
         self._session = session
-        self._subject = session.subject
+        self._prepared = session.prepared
         self.builds = builds
 
     def _open(self, piece: Piece, files: Sequence[Path] = ()) -> Session:
@@ -50,9 +50,9 @@ class Reducer:
             outer.options, min_shapes=None, opt_shapes=None, max_shapes=None, shapes=None
         )
         options = replace(unshaped, inputs=piece.feeds, data_loader_script=None, val_range=None)
-        subject = Subject(piece.model, options.precision, options.accumulate, files)
+        prepared = PreparedModel(piece.model, options.precision, options.accumulate, files)
         source = replace(outer.source, options=options)
-        session = Session(source, subject, Progress(), outer.store, outer.resources)
+        session = Session(source, prepared, Progress(), outer.store, outer.resources)
         session.start()
         return session
 
@@ -105,7 +105,7 @@ class Reducer:
 
     def isolate_on_bench(self, case: Case, finding: Finding) -> Iterator[Piece]:
         """A piece for each fault that only the bench shows. The whole graph is known to fail."""
-        nodes, flow = self._subject.analysed.graph.nodes, self._subject.flow
+        nodes, flow = self._prepared.analysed.graph.nodes, self._prepared.flow
 
         def piece_of(chosen: frozenset[str]) -> Piece | None:
             pieces = self._cut([node for node in nodes if node.name in chosen], case)
@@ -125,7 +125,7 @@ class Reducer:
             guilty = found.items or frozenset(names)
             yield from filter(None, [piece_of(guilty)])
             # The same place in another block would be the same fault.
-            done = {twin for name in guilty for twin in self._session.planner.kin(name)}
+            done = {twin for name in guilty for twin in self._session.planner.twins_of(name)}
             names = [name for name in names if name not in done]
             try:
                 if found.stopped:
@@ -138,7 +138,7 @@ class Reducer:
                 return
 
     def _regions(self, finding: Finding) -> Iterator[tuple[list[Node], bool]]:
-        flow, top = self._subject.flow, self._subject.analysed.graph
+        flow, top = self._prepared.flow, self._prepared.analysed.graph
         if finding.node:
             origin = flow.nodes[finding.node]
             home = next(graph for graph in top.with_bodies() if origin in graph.nodes)
@@ -154,7 +154,7 @@ class Reducer:
         yield list(top.nodes), True
 
     def _cut(self, nodes: Sequence[Node], case: Case) -> list[Piece]:
-        return list(map(_with_tame_inputs, cut(self._subject, nodes, case))) if nodes else []
+        return list(map(_with_tame_inputs, cut(self._prepared, nodes, case))) if nodes else []
 
     def _failing_piece(self, nodes: Sequence[Node], case: Case, cause: Label) -> Piece | None:
         return next((p for p in self._cut(nodes, case) if self.on_emulator(p, cause)), None)

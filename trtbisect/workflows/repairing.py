@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtbisect.analysis.subject import typed
 from trtbisect.backends.commands import delivery
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.errors import BackendError
 from trtbisect.core.files import copy_file
 from trtbisect.core.findings import Cause, Finding, figure
@@ -13,17 +13,18 @@ from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.results import Binding, Verdict
 from trtbisect.core.rounding import PRECISIONS
 from trtbisect.core.score import Score
+from trtbisect.diagnose.explain import diagnose, explain
 from trtbisect.graph.infer import checker_complaint
 from trtbisect.graph.model import Model
 from trtbisect.graph.places import make_plan
 from trtbisect.graph.read import read_model
 from trtbisect.graph.write import write_model
+from trtbisect.reference.prepared import typed
 from trtbisect.report.text import error_text, place_text
-from trtbisect.search.builds import Builds
-from trtbisect.search.explain import diagnose, explain
 from trtbisect.search.on_engine import EngineSearch
-from trtbisect.search.oracles import Unit
 from trtbisect.search.repair import AIM
+from trtbisect.verify.builds import Builds
+from trtbisect.verify.engine import Unit
 from trtbisect.workflows.bench import Bench
 from trtbisect.workflows.out_folder import ENGINE, EXPORTED, MIXED, PLAN, OutFolder
 from trtbisect.workflows.session import Session
@@ -53,7 +54,7 @@ class Repairer:
         self, session: Session, bench: Bench, folder: OutFolder, units: Sequence[Unit]
     ) -> None:
         self._session = session
-        self._subject = session.subject
+        self._prepared = session.prepared
         self._tolerance = session.options.tolerance
         self._bench = bench
         self._folder = folder
@@ -75,7 +76,7 @@ class Repairer:
         session, cases = self._session, self._session.reference.cases
         planner, trials = session.planner, session.trials
         if planner.required:
-            title = f"Emulating plain {self._subject.precision}"
+            title = f"Emulating plain {self._prepared.precision}"
             with session.progress.step(title, len(cases)) as advance:
                 for _ in trials.each(NO_PINS, cases):
                     advance()
@@ -84,7 +85,7 @@ class Repairer:
         before = trials.score(NO_PINS, cases)
         repair = planner.plan(self._write_and_verify)
         if repair is None:
-            best = trials.score(frozenset(self._subject.converter.lowering), cases)
+            best = trials.score(frozenset(self._prepared.converter.lowering), cases)
             return self._unresolved("Even with every node pinned", best, before)
         findings, causes = explain(planner, repair.pins)
         after = trials.score(repair.pins, cases)
@@ -152,14 +153,14 @@ class Repairer:
 
     def _write(self, pins: Pins, causes: Mapping[str, str]) -> Model:
         """Returns the model as read back from the file."""
-        converter, path = self._subject.converter, self._folder.staging / MIXED
+        converter, path = self._prepared.converter, self._folder.staging / MIXED
         with self._session.progress.step("Writing the mixed model"):
-            write_model(converter.convert(pins, causes), path)
+            write_model(converter.convert(Candidate.pinning(pins), causes), path)
             converter.forget_weights()
             delivered = typed(read_model(path)[0])
             converter.share_weights(delivered)
             if complaint := checker_complaint(delivered):
-                if not checker_complaint(self._subject.model):
+                if not checker_complaint(self._prepared.model):
                     raise BackendError(
                         f"The mixed model is invalid ({complaint}). Report this bug."
                     )
@@ -167,12 +168,15 @@ class Repairer:
         return delivered
 
     def _deliver(self, result: Repaired, engine: Path) -> None:
-        session, converter, folder = self._session, self._subject.converter, self._folder
-        make_plan(self._subject.flow, converter.precision, result.causes).save(
+        session, converter, folder = self._session, self._prepared.converter, self._folder
+        make_plan(self._prepared.flow, converter.precision, result.causes).save(
             folder.staging / PLAN
         )
         if session.source.exported:
-            write_model(converter.convert(frozenset(converter.lowering)), folder.staging / EXPORTED)
+            write_model(
+                converter.convert(Candidate.pinning(frozenset(converter.lowering))),
+                folder.staging / EXPORTED,
+            )
         profiles = self._units[-1].profiles
         self._bench.prove(result.pins, profiles)
         backend, target = self._bench.backend, session.target
@@ -181,7 +185,7 @@ class Repairer:
             target.tensorrt if target else None,
             session.options,
             converter,
-            result.pins,
+            Candidate.pinning(result.pins),
             profiles,
             folder.staging,
             folder.path,
@@ -197,7 +201,7 @@ class Repairer:
 
     def _unresolved(self, when: str, score: Score, before: Score) -> Repaired:
         message = f"{when}, the error is {error_text(score)} {place_text(score)}."
-        if PRECISIONS.keys() & self._subject.converter.io_types.values():
+        if PRECISIONS.keys() & self._prepared.converter.io_types.values():
             message += " The model's own inputs or outputs are 16-bit; export them as fp32."
         findings = [*diagnose(self._session.planner, NO_PINS), Finding(Cause.UNEXPLAINED, message)]
         return Repaired(Verdict.UNRESOLVED, findings, before)

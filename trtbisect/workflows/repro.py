@@ -15,13 +15,13 @@ from trtbisect.core.options import Options, StrPath
 from trtbisect.core.plan import NO_PINS
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Reproducer, ReproResult
+from trtbisect.diagnose.explain import diagnose
 from trtbisect.report.text import error_text, repeats
 from trtbisect.reproducer import files
 from trtbisect.reproducer.anonymize import anonymized, structural_constants
 from trtbisect.reproducer.cut import Piece
 from trtbisect.reproducer.shrink import shrink
 from trtbisect.search.bisection import Outcome, StopSearch
-from trtbisect.search.explain import diagnose
 from trtbisect.search.on_engine import EngineSearch
 from trtbisect.workflows.bench import Bench
 from trtbisect.workflows.out_folder import OutFolder
@@ -105,7 +105,9 @@ class _Repro:
             self.summary = "The model is wrong in fp32 too, so there is no 16-bit fault to cut out."
             return []
         if self._passes():
-            self.summary = f"The model passes in {session.subject.precision}: nothing to reproduce."
+            self.summary = (
+                f"The model passes in {session.prepared.precision}: nothing to reproduce."
+            )
             return []
         found = [f for f in diagnose(session.planner, NO_PINS) if f.cause is not Cause.LOW_HEADROOM]
         self.faults = [
@@ -219,7 +221,7 @@ def _write_all(root: Path, reduced: list[_Reduced], session: Session) -> list[Re
 
 
 def _write(item: _Reduced, folder: OutFolder, session: Session) -> Reproducer:
-    piece, shown, precision = item.piece, item.shown, session.subject.precision
+    piece, shown, precision = item.piece, item.shown, session.prepared.precision
     backend = shown.backend
     where = "emulated on the CPU" if backend.emulated else f"on {backend.name}"
     seen = f"error {error_text(shown.score)}" if shown.score else "the check fails"

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from trtbisect.analysis.layers import emulated_readings, layer_table
 from trtbisect.core.errors import StaleEngine
 from trtbisect.core.files import copy_file
 from trtbisect.core.options import Options, StrPath
 from trtbisect.core.plan import NO_PINS
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Layer, RunResult, Verdict
+from trtbisect.diagnose.layers import emulated_readings, layer_table
 from trtbisect.workflows.bench import Bench
 from trtbisect.workflows.out_folder import DELIVERY, ENGINE, OutFolder, delivered_names
 from trtbisect.workflows.provenance import invocation
@@ -61,7 +61,7 @@ def _run(session: Session, out: StrPath | None, engine: Path | None, command: st
             ok=repaired.ok,
             verdict=repaired.verdict,
             findings=session.located(repaired.findings),
-            pinned=session.subject.flow.in_order(repaired.causes),
+            pinned=session.prepared.flow.in_order(repaired.causes),
             before=repaired.before,
             after=repaired.after,
             latency_ms=repaired.latency_ms,
@@ -75,18 +75,18 @@ def _run(session: Session, out: StrPath | None, engine: Path | None, command: st
             invocation=command,
             **bench.results(),
         )
-        session.subject.converter.forget_weights()  # Windows cannot move a file that is mapped.
-        return publish(result, folder, session.subject.flow, DELIVERY)
+        session.prepared.converter.forget_weights()  # Windows cannot move a file that is mapped.
+        return publish(result, folder, session.prepared.flow, DELIVERY)
 
 
 def _layers(session: Session, repaired: Repaired) -> list[Layer]:
     """Ranges over all samples, and emulated errors on the one that shows the fault best."""
-    subject, pins = session.subject, repaired.pins
+    prepared, pins = session.prepared, repaired.pins
     plain = mixed = {}
     if repaired.verdict is not Verdict.NOT_PRECISION:
         with session.progress.step("Comparing layers"):
             cases, absorbed = [session.telling_case()], session.planner.absorbed
-            readings = emulated_readings(subject, cases, (NO_PINS, pins), absorbed)
+            readings = emulated_readings(prepared, cases, (NO_PINS, pins), absorbed)
             plain, mixed = readings[NO_PINS], readings[pins]
     extents, tolerance = session.reference.survey.extents, session.options.tolerance
-    return layer_table(subject, extents, repaired.findings, pins, tolerance, plain, mixed)
+    return layer_table(prepared, extents, repaired.findings, pins, tolerance, plain, mixed)

@@ -7,11 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trtbisect.analysis.evidence import one_per_origin
-from trtbisect.analysis.input_scale import probe_input_scale
-from trtbisect.analysis.reference import Case, Reference
-from trtbisect.analysis.source_map import with_sources
-from trtbisect.analysis.subject import Subject
 from trtbisect.backends.emulate import Emulator
 from trtbisect.core.arrays import Arrays, Extent, is_fp32
 from trtbisect.core.errors import InputError, TrtbisectError
@@ -21,9 +16,13 @@ from trtbisect.core.options import Options
 from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, InputScale, SamplesInfo
-from trtbisect.core.store import ArrayStore
+from trtbisect.diagnose.input_scale import probe_input_scale
+from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import resolve_target
+from trtbisect.reference.cases import Case, Reference
+from trtbisect.reference.evidence import one_per_origin
+from trtbisect.reference.prepared import PreparedModel
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 from trtbisect.samples.collect import Collector
@@ -34,7 +33,8 @@ from trtbisect.samples.regroup import batch_of
 from trtbisect.samples.sample import Sample, SampleSet
 from trtbisect.search.planner import Planner
 from trtbisect.search.repair import AIM
-from trtbisect.search.trial import Trials
+from trtbisect.system.store import ArrayStore
+from trtbisect.verify.emulated import Trials
 from trtbisect.workflows.provenance import versions
 from trtbisect.workflows.sources import Source, resolve_source
 
@@ -85,8 +85,10 @@ def open_session(
             raise BrokenSource(source)
         try:
             with progress.step("Loading the model"):
-                subject = Subject.load(source.onnx, options.precision, options.accumulate, read)
-            yield Session(source, subject, progress, ArrayStore(scratch), resources)
+                prepared = PreparedModel.load(
+                    source.onnx, options.precision, options.accumulate, read
+                )
+            yield Session(source, prepared, progress, ArrayStore(scratch), resources)
         except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error
 
@@ -100,31 +102,31 @@ class Session:
     def __init__(
         self,
         source: Source,
-        subject: Subject,
+        prepared: PreparedModel,
         progress: Progress,
         store: ArrayStore,
         resources: ExitStack,
     ) -> None:
         self.source = source
-        self.subject = subject
+        self.prepared = prepared
         self.options = options = source.options
         self.progress = progress
         self.store = store
         self.resources = resources
         self.target = resolve_target(options.jetpack, options.tensorrt)
-        self.notes = [*source.notes, *subject.notes]
-        self.protected = [*source.files, *subject.files]
+        self.notes = [*source.notes, *prepared.notes]
+        self.protected = [*source.files, *prepared.files]
         """The user's files, which no output may replace."""
-        profiles, points = resolve_profiles(subject.inputs, options.shape_bounds, options.shapes)
+        profiles, points = resolve_profiles(prepared.inputs, options.shape_bounds, options.shapes)
         self.collector = Collector(
-            subject.flow, subject.inputs, subject.half_inputs, profiles, points, store
+            prepared.flow, prepared.inputs, prepared.half_inputs, profiles, points, store
         )
-        results = [target.name for target in subject.targets]
-        self.emulator = Emulator(subject.converter, results, options.timeout, options.accumulate)
+        results = [target.name for target in prepared.targets]
+        self.emulator = Emulator(prepared.converter, results, options.timeout, options.accumulate)
 
     def fork(self, points: Sequence[Point] = ()) -> "Session":
         """A fresh session on the same model, for other shapes or samples."""
-        fork = Session(self.source, self.subject, self.progress, self.store, self.resources)
+        fork = Session(self.source, self.prepared, self.progress, self.store, self.resources)
         fork.collector = replace(fork.collector, profiles=(), points=points)
         return fork
 
@@ -132,7 +134,7 @@ class Session:
         """The user's own, as they came. Empty if there are none."""
         if not self.options.has_samples:
             return []
-        inputs, half_inputs = self.subject.inputs, self.subject.half_inputs
+        inputs, half_inputs = self.prepared.inputs, self.prepared.half_inputs
         return keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
 
     def start(self) -> None:
@@ -154,7 +156,7 @@ class Session:
     def use(self, samples: SampleSet) -> None:
         options = self.options
         self.samples = samples
-        self.reference = Reference(self.subject, self.store, options.headroom, options.timeout)
+        self.reference = Reference(self.prepared, self.store, options.headroom, options.timeout)
         self.reference.add(sorted(samples.samples, key=lambda sample: sample.size), self.progress)
 
     def _generate(self, plain: bool) -> SampleSet:
@@ -164,13 +166,13 @@ class Session:
 
     def accepts(self, feeds: Arrays) -> bool:
         try:
-            results = Executor(self.subject.analysed, self.options.timeout).walk(feeds)
+            results = Executor(self.prepared.analysed, self.options.timeout).walk(feeds)
         except KernelError:
             return False
         return not any(is_fp32(result) and Extent.of(result).has_nan for result in results.values())
 
     def fp32_faults(self) -> list[Finding]:
-        return one_per_origin(self.reference.survey.non_finite.findings, self.subject.flow)
+        return one_per_origin(self.reference.survey.non_finite.findings, self.prepared.flow)
 
     @cached_property
     def trials(self) -> Trials:
@@ -181,7 +183,7 @@ class Session:
     def planner(self) -> Planner:
         tolerance, generated = self.options.tolerance, self.samples.generated
         return Planner(
-            self.subject, self.reference, self.trials, tolerance, self.progress, generated
+            self.prepared, self.reference, self.trials, tolerance, self.progress, generated
         )
 
     @cached_property
@@ -189,7 +191,7 @@ class Session:
         """What an engine needs: the user's profiles, completed from the samples."""
         seen = [sample.shapes for sample in self.samples.samples]
         given = self.collector.profiles or [Profile({}, {}, {})]
-        return [profile.completed(self.subject.inputs, seen) for profile in given]
+        return [profile.completed(self.prepared.inputs, seen) for profile in given]
 
     def telling_case(self) -> Case:
         """The smallest case that fails with no pins, or else the smallest of all."""
@@ -207,7 +209,7 @@ class Session:
             return None
         with self.progress.step("Probing larger inputs"):
             case = (self._one_row(self.reference.cases[0], 0) or self).reference.cases[0]
-            return probe_input_scale(self.subject, case, ranges, pins, self.options.timeout)
+            return probe_input_scale(self.prepared, case, ranges, pins, self.options.timeout)
 
     def _one_row(self, case: Case, row: int) -> "Session | None":
         """A session on one row of a case, if the case is slow to run and the model allows it."""
@@ -217,7 +219,9 @@ class Session:
         fork.progress = Progress()
         try:
             fork.use(
-                replace(self.samples, samples=[batch_of([(case.sample, row)], self.subject.inputs)])
+                replace(
+                    self.samples, samples=[batch_of([(case.sample, row)], self.prepared.inputs)]
+                )
             )
         except InputError:
             return None
@@ -225,7 +229,7 @@ class Session:
 
     def located(self, findings: list[Finding]) -> list[Finding]:
         """With their places in the PyTorch source, and followed by its warnings."""
-        return [*with_sources(findings, self.subject.flow), *self.source.findings]
+        return [*with_sources(findings, self.prepared.flow), *self.source.findings]
 
     def common_results(self) -> dict[str, Any]:
         """The fields of `Analysis` that every command fills in alike."""
@@ -234,6 +238,6 @@ class Session:
         return _settings(self.source) | {
             "backend": self.emulator.info,
             "samples": SamplesInfo(samples.count, samples.generated, len(samples.samples), shapes),
-            "unchecked": self.subject.unchecked,
+            "unchecked": self.prepared.unchecked,
             "notes": list(dict.fromkeys([*self.notes, *samples.notes])),
         }

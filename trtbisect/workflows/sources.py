@@ -10,7 +10,8 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
 from trtbisect.core.progress import Progress
 from trtbisect.platforms.targets import resolve_target
-from trtbisect.pytorch.job import Export, Job, run_job
+from trtbisect.pytorch.job import Export, ExportJob
+from trtbisect.pytorch.launch import run_job
 from trtbisect.pytorch.origin import torch_origin
 from trtbisect.samples.files import read_source
 
@@ -68,7 +69,7 @@ def resolve_source(
     folder = scratch / "export"
     folder.mkdir()
     with progress.step("Checking and exporting the PyTorch model"):
-        outcome = run_job(Job(origin, options, folder, opset or limit))
+        outcome = run_job(ExportJob(origin, options, folder, opset or limit))
     if outcome.samples:
         options = replace(options, inputs=outcome.samples)
     return Source(

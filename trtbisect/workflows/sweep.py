@@ -4,9 +4,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtbisect.analysis.evidence import one_per_origin
-from trtbisect.analysis.layers import layer_table
-from trtbisect.analysis.pattern import Observation, describe
 from trtbisect.core.arrays import Extent
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import write_text
@@ -15,7 +12,10 @@ from trtbisect.core.options import Options, StrPath
 from trtbisect.core.plan import Pins, Plan
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Cell, Layer, SweepResult
+from trtbisect.diagnose.layers import layer_table
+from trtbisect.diagnose.pattern import Observation, describe
 from trtbisect.graph.places import pins_of
+from trtbisect.reference.evidence import one_per_origin
 from trtbisect.report.tables import csv_text, junit_text
 from trtbisect.report.text import plural
 from trtbisect.samples.grid import DYNAMIC, STATIC, parse_range, parse_sizes
@@ -58,7 +58,7 @@ def sweep(
         with open_session(model, options, progress) as session:
             session.protected += plan_files
             session.notes += notes
-            job = _Sweep(session, pins_of(plan, session.subject.flow), fix, out)
+            job = _Sweep(session, pins_of(plan, session.prepared.flow), fix, out)
             job.folder.check_beside(csv, junit)
             command = invocation("sweep", session.source.label, options, **flags, **more)
             result = job.run(Grid(session, *_defaults(session, sizes, profiles), axes), command)
@@ -84,7 +84,7 @@ def _defaults(
 ) -> tuple[list[int], Sequence[str]]:
     """What the shape flags say about the batch fills in for `--batches` and `--profile`."""
     given = [
-        [batch_size(session.subject.inputs, point) or 1 for point in profile.points]
+        [batch_size(session.prepared.inputs, point) or 1 for point in profile.points]
         for profile in session.collector.profiles
     ]
     ranges = [span for span in given if span[0] < span[2]]
@@ -132,7 +132,7 @@ class _Sweep:
                     observations, _ = grid.observe(pins, bench.builds)
                     summary += f" With {plural(len(pins), 'pin')}: {describe(observations)[1]}"
             cells = _cells(observations)
-            findings = one_per_origin(findings, session.subject.flow)
+            findings = one_per_origin(findings, session.prepared.flow)
             result = SweepResult(
                 ok=all(cell.ok for cell in cells) and (bool(delivered) or not self._fix),
                 cells=cells,
@@ -142,13 +142,15 @@ class _Sweep:
                 follows=follows,
                 summary=summary,
                 findings=session.located(findings),
-                pinned=session.subject.flow.in_order(pins & session.subject.flow.nodes.keys()),
+                pinned=session.prepared.flow.in_order(pins & session.prepared.flow.nodes.keys()),
                 layers=self._layers(grid, findings, pins),
                 invocation=command,
                 **delivered,
                 **bench.results(),
             )
-            return publish(result, self.folder, session.subject.flow, DELIVERY if self._fix else ())
+            return publish(
+                result, self.folder, session.prepared.flow, DELIVERY if self._fix else ()
+            )
 
     def _layers(self, grid: Grid, findings: list[Finding], pins: Pins) -> list[Layer]:
         extents: dict[str, Extent] = {}
@@ -156,7 +158,7 @@ class _Sweep:
             for name, extent in spot.session.reference.survey.extents.items():
                 extents[name] = extents.get(name, extent) | extent
         tolerance = self._session.options.tolerance
-        return layer_table(self._session.subject, extents, findings, pins, tolerance, {}, {})
+        return layer_table(self._session.prepared, extents, findings, pins, tolerance, {}, {})
 
 
 def _cells(observations: Sequence[Observation]) -> list[Cell]:

@@ -3,26 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from trtbisect.analysis.engine_judge import EngineJudge
-from trtbisect.analysis.pattern import Observation
-from trtbisect.analysis.reference import Case
-from trtbisect.analysis.shape_faults import BakedBatch
 from trtbisect.backends.protocol import Build
+from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.plan import Pins
 from trtbisect.core.results import Cell
 from trtbisect.core.score import Score
+from trtbisect.diagnose.explain import diagnose
+from trtbisect.diagnose.pattern import Observation
+from trtbisect.judge.engine_judge import EngineJudge
+from trtbisect.reference.cases import Case
+from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.samples import grid
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Point, Profile
 from trtbisect.samples.regroup import Row, alike_rows, batch_of, batches
 from trtbisect.samples.sample import SampleSet
 from trtbisect.search.bisection import Outcome
-from trtbisect.search.builds import Builds
-from trtbisect.search.explain import diagnose
-from trtbisect.search.oracles import Unit
 from trtbisect.search.repair import AIM
+from trtbisect.verify.builds import Builds
+from trtbisect.verify.engine import Unit
 from trtbisect.workflows.session import Session
 
 
@@ -58,7 +59,7 @@ class Grid:
         self, session: Session, sizes: Sequence[int], profiles: Sequence[str], axes: Sequence[str]
     ) -> None:
         self._session = session
-        self._inputs = inputs = session.subject.inputs
+        self._inputs = inputs = session.prepared.inputs
         ranges = grid.parse_profiles(profiles, sizes)
         _require_batch_axis(session, sizes)
         self.pool, groups = self._rows(sizes[0], [grid.parse_axis(text, inputs) for text in axes])
@@ -180,8 +181,13 @@ class Grid:
         scores = [score for _, score in session.trials.each(pins, spot.cases)]
         if not spot.probes or not Score.worst(scores).passes(session.options.tolerance):
             return Measured(scores)
-        judge, threshold = EngineJudge(session.subject, spot.cases), AIM * session.options.tolerance
-        with session.emulator.build(Build(pins)) as engine:
+        judge, threshold = (
+            EngineJudge(session.prepared, spot.cases),
+            AIM * session.options.tolerance,
+        )
+        with session.emulator.build(
+            Build(FP32 if pins is None else Candidate.pinning(pins))
+        ) as engine:
             moved = [
                 judge.position_score(list(engine.run([c.job for c in pair])), pair, threshold)
                 for pair in spot.probes
@@ -190,7 +196,7 @@ class Grid:
 
 
 def _require_batch_axis(session: Session, sizes: Sequence[int]) -> None:
-    specs = session.subject.inputs.values()
+    specs = session.prepared.inputs.values()
     if all(spec.batch_axis is None for spec in specs):
         raise InputError("The model has no batch axis to sweep. Export it with a dynamic one.")
     for spec in specs:

@@ -1,0 +1,208 @@
+"""`run`, `compare`, `sweep` and `repro` from end to end, on stand-in engines."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import standins
+from tests.graphs import LOUD_NORM, noise, save
+from tests.standins import BuildTrouble, Flaky, Wrong
+from trtbisect.search.bisection import Outcome
+from trtbisect.verify.engine import EngineOracle
+
+ROOT = Path(__file__).parents[2]
+STEPS = " ".join(
+    f"[n{i}] v{i + 1} = {op}(v{i})" for i, op in enumerate(["Neg", "Sin", "Tanh", "Abs"] * 2)
+)
+CHAIN = f"g (float[N, 8] v0) => (float[N, 8] y) {{ {STEPS} [last] y = MatMul(v8, w) }}"
+
+
+@pytest.fixture
+def engines(monkeypatch, tmp_path, cli):
+    save(CHAIN, w=noise(8, 8))
+
+    def run(*arguments, faults=(), version="10.3", command="run", code=0):
+        if not hasattr(run, "standin"):
+            run.standin = standins.install(monkeypatch, tmp_path, version, python=version == "8.2")
+        run.standin.plant(*faults)
+        before = run.standin.builds
+        run.last = cli(command, "model.onnx", "--backend=trtexec", "--json", *arguments)
+        assert run.last.code == code, run.last.err + run.last.out[:3000]
+        if code > 1:
+            return None
+        assert run.last.json["builds"] == run.standin.builds - before
+        assert not run.last.json["backend"]["emulated"]
+        return run.last.json
+
+    return run
+
+
+def causes(report):
+    return [(finding.get("node"), finding["cause"]) for finding in report["findings"]]
+
+
+def test_a_clean_engine_takes_two_builds_and_shows_its_bindings(engines):
+    report = engines("--shapes=v0:3x8", "--saveEngine=model.trt")
+    assert (report["verdict"], report["builds"]) == ("clean", 2)
+    assert [(b["name"], b["bytes"]) for b in report["bindings"]] == [("v0", 96), ("y", 96)]
+    assert Path("model.trt").read_bytes() == Path("model.trtbisect/mixed.engine").read_bytes()
+    assert engines("--loadEngine=model.trt", "--shapes=v0:3x8", command="compare")["builds"] == 0
+
+
+@pytest.mark.parametrize("version", ["8.2", "8.6", "10.3", "11"])
+def test_a_fault_that_the_emulator_sees_takes_three_builds(version, engines, zoo):
+    case = zoo("two_faults")
+    report = engines("--inputs=inputs.npz", version=version)
+    assert (report["verdict"], report["builds"]) == ("fixed", 3)
+    assert dict(causes(report)) == case.origins
+    assert report["before"]["error"] is None or report["before"]["error"] > 0.05
+    assert report["after"]["error"] < 0.01
+    assert set(report["latency_ms"]) == {"fp32", "plain", "mixed"}
+
+
+def test_auto_takes_tensorrt_and_its_command_rebuilds_the_engine(monkeypatch, tmp_path, cli, zoo):
+    standin = standins.install(monkeypatch, tmp_path, "10.3")
+    zoo("low_headroom")
+    report = cli("run", "model.onnx", "--inputs=inputs.npz", "--json").json
+    assert (report["backend"]["name"], report["verdict"], report["builds"]) == (
+        "tensorrt",
+        "fixed",
+        3,
+    )
+    rebuilt = subprocess.run(report["next_command"], shell=True, capture_output=True, text=True)
+    assert rebuilt.returncode == 0, rebuilt.stdout + rebuilt.stderr
+    assert standin.records[-1]["pinned"] == standin.records[-2]["pinned"]
+
+
+def test_instrumented_values_lead_straight_to_an_engine_only_fault(engines):
+    report = engines(faults=[Wrong("n5")])
+    assert (report["pinned"], causes(report)) == (["n5"], [("n5", "engine_only")])
+    assert report["builds"] <= 6
+
+
+def test_a_fault_that_hides_when_marked_is_found_by_bisection(engines):
+    report = engines(faults=[Wrong("n5", hides_when_marked=True), BuildTrouble(pinned=["n7"])])
+    assert report["pinned"] == ["n5"]
+    assert "vanishes" in " ".join(report["notes"])
+
+
+def test_a_result_that_varies_is_caught(engines):
+    report = engines(faults=[Flaky("last", every=3)])
+    assert report["pinned"] == ["last"]
+    assert "Results vary" in " ".join(report["notes"])
+
+
+def test_a_wrong_fp32_engine_names_the_first_wrong_layer(engines):
+    report = engines(faults=[Wrong("n2", in_fp32=True)], code=1)
+    assert (report["verdict"], causes(report)) == ("not_precision", [("n2", "wrong_in_fp32")])
+
+
+@pytest.mark.parametrize("how", ["fail", "crash", "oom"])
+def test_a_broken_baseline_exits_3_and_keeps_the_log(how, engines):
+    engines(faults=[BuildTrouble(how)], code=3)
+    assert "build.log" in engines.last.err
+    assert "baseline failed" in Path("model.trtbisect/build.log").read_text()
+    assert engines()["verdict"] == "clean"
+    assert not Path("model.trtbisect/build.log").exists()
+
+
+def test_compare_measures_the_engines_layers(engines):
+    report = engines(faults=[Wrong("n5")], command="compare", code=1)
+    layers = {layer["node"]: layer for layer in report["layers"]}
+    assert [layers[name]["status"] for name in ("n4", "n5", "n6")] == ["ok", "origin", "victim"]
+    assert layers["n5"]["fp32_error"] < 1e-5 < layers["n4"]["error"]
+
+
+@pytest.mark.parametrize("name", ["healthy_detector", "healthy_classifier", "healthy_noise"])
+def test_selections_and_noise_raise_no_false_alarm(name, engines, zoo):
+    case = zoo(name)
+    np.savez("inputs.npz", **case.sample(np.random.default_rng(1), 24))
+    report = engines("--inputs=inputs.npz")
+    assert (report["verdict"], report["builds"]) == ("clean", 2)
+
+
+def test_past_a_plugin_the_fp32_engine_is_the_reference(engines):
+    plugin = f"{standins.PLUGIN_DOMAIN}.{standins.PLUGIN_OP}"
+    text = f"g (float[N, 8] x) => (float[N, 8] y) {{ {LOUD_NORM} y = {plugin}(normed) }}"
+    engines()
+    save(text, domains=f', "{standins.PLUGIN_DOMAIN}" : 1')
+    report = engines("--plugins", engines.standin.plugin, "--shapes=x:8x8")
+    assert (causes(report), report["builds"]) == ([("square", "overflow")], 3)
+    assert report["before"]["error"] > 0.05
+
+
+@pytest.mark.parametrize(
+    ("fault", "follows", "first"),
+    [(Wrong("n5", batch=4), "batch", 4), (Wrong("n5", dynamic_only=True), "profile", 1)],
+)
+def test_sweep_builds_once_per_profile(fault, follows, first, engines):
+    flags = ("--batches=1,2,4", "--profile=1:2:4", "--profile=2")
+    report = engines(*flags, faults=[fault], command="sweep", code=1)
+    assert (report["follows"], report["first_failing_batch"], report["builds"]) == (
+        follows,
+        first,
+        2,
+    )
+    assert all(cell["latency_ms"] for cell in report["cells"])
+
+
+def test_sweep_fix_holds_in_every_cell(engines):
+    report = engines(
+        "--batches=1,4",
+        "--profile=dynamic",
+        "--fix",
+        faults=[Wrong("n5", batch=4)],
+        command="sweep",
+    )
+    assert report["pinned"] == ["n5"]
+    assert [cell["ok"] for cell in report["plain_cells"] + report["cells"]] == [
+        True,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_sweep_resumes(engines):
+    engines("--batches=1,2,4", "--max-builds=2", command="sweep", code=2)
+    assert engines("--batches=1,2,4", command="sweep")["builds"] == 2
+
+
+def test_repro_bisects_for_an_engine_only_fault(engines):
+    report = engines("-o", "r", "--max-builds=14", faults=[Wrong("n5")], command="repro")
+    assert [node.name for node in onnx.load("r/repro.onnx").graph.node] == ["n5"]
+    assert report["builds"] <= 14
+
+
+def test_the_gpu_script_runs_the_zoo(monkeypatch, tmp_path):
+    standins.install(monkeypatch, tmp_path, "10.3", python=False)
+    monkeypatch.setenv("ZOO_MODELS", "long_sum")
+    ran = subprocess.run(
+        [ROOT / "scripts/verify_gpu.sh", "trtexec"], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "| trtexec | long_sum | fixed | fixed, 2 pins, 3 builds |" in ran.stdout
+
+
+def test_pins_are_verified_in_the_typing_that_the_target_needs(engines, zoo):
+    zoo("long_sum")
+    report = engines("--inputs=inputs.npz", "--tensorrt=8.6")
+    assert (report["verdict"], report["backend"]["typing"]) == ("fixed", "weak")
+
+
+def test_a_fault_of_weak_typing_itself_blames_no_node(engines, monkeypatch):
+    examine = EngineOracle.examine
+
+    def weak_engines_fail(oracle, engine, unit, baseline=None):
+        tested, built = examine(oracle, engine, unit, baseline), engines.standin.records[-1]
+        return tested if built["strong"] else replace(tested, outcome=Outcome.BAD)
+
+    monkeypatch.setattr(EngineOracle, "examine", weak_engines_fail)
+    report = engines()
+    assert (report["verdict"], report["pinned"]) == ("fixed", [])
+    assert causes(report) == [(None, "engine_only")]
+    assert "--stronglyTyped" in report["next_command"]

@@ -1,1 +1,0 @@
-"""The pass/fail judge, and the evidence that names origins and causes."""

@@ -1,0 +1,1 @@
+"""Name the origins of a failure, and their causes."""

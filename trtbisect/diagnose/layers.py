@@ -1,0 +1,77 @@
+"""The per-layer table."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from trtbisect.core.arrays import Extent
+from trtbisect.core.findings import Finding
+from trtbisect.core.plan import Pins
+from trtbisect.core.results import Layer
+from trtbisect.diagnose.lockstep import Lockstep, Reading, SharedReference
+from trtbisect.reference.cases import Case
+from trtbisect.reference.prepared import PreparedModel
+
+
+def emulated_readings(
+    prepared: PreparedModel, cases: Iterable[Case], plans: Iterable[Pins], absorbed: Collection[str]
+) -> dict[Pins, dict[str, Reading]]:
+    variants = {pins: Lockstep(prepared, pins, absorbed) for pins in plans}
+    walker = SharedReference(list(variants.values()))
+    for case in cases:
+        walker.walk(case.sample.load(), case.job.seed)
+    return {pins: variant.readings for pins, variant in variants.items()}
+
+
+def layer_table(
+    prepared: PreparedModel,
+    extents: Mapping[str, Extent],
+    findings: Sequence[Finding],
+    pins: Pins,
+    tolerance: float,
+    readings: Mapping[str, Reading],
+    mixed_readings: Mapping[str, Reading],
+) -> list[Layer]:
+    """One row for each node that makes floats, or that is blamed, pinned or wrong."""
+    flow = prepared.flow
+    origins = {finding.node for finding in findings if finding.node}
+    affected = flow.downstream(name for node in origins for name in flow.nodes[node].writes())
+    unchecked = set(prepared.unchecked)
+    layers = []
+    for name, node in flow.nodes.items():
+        extent = sum_extents(extents, node.outputs)
+        reading, mixed = readings.get(name), mixed_readings.get(name)
+        spoilt = extent.has_nan or (reading is not None and reading.error > tolerance)
+        if name in origins:
+            status = "origin"
+        elif name in unchecked:
+            status = "unchecked"
+        elif spoilt:
+            status = "noisy" if affected.isdisjoint(node.outputs) else "victim"
+        elif name in prepared.converter.lowering or any(map(prepared.model.is_float, node.outputs)):
+            status = "ok" if reading or any(out in extents for out in node.outputs) else "not_run"
+        else:
+            continue
+        lowered = prepared.converter.lowered(node, pins) or node.op == "Cast"
+        measured = extent.low <= extent.high
+        layers.append(
+            Layer(
+                name,
+                node.op,
+                "pinned" if name in pins else prepared.precision.value if lowered else "fp32",
+                status,
+                extent.low if measured else None,
+                extent.high if measured else None,
+                reading.smallest if reading and math.isfinite(reading.smallest) else None,
+                reading.error if reading else None,
+                mixed.error if mixed else None,
+                extent.has_nan or bool(reading and math.isinf(reading.error)),
+            )
+        )
+    return layers
+
+
+def sum_extents(extents: Mapping[str, Extent], names: Sequence[str]) -> Extent:
+    total = Extent()
+    for name in names:
+        total |= extents.get(name, total)
+    return total

@@ -1,0 +1,199 @@
+"""Trace a jump in error back to the tensors whose rounding causes it.
+
+The origin often looks harmless: 4097 becomes 4096, and only the Sin after it goes wrong. So each
+tensor shortly before the jump is rounded alone, with everything else exact, to see what it does.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from trtbisect.core.arrays import Array, Extent, is_fp32, smallest_magnitude
+from trtbisect.core.findings import Cause, Finding, figure
+from trtbisect.core.plan import Pins
+from trtbisect.core.rounding import narrow, narrow_constant, widen
+from trtbisect.diagnose.lockstep import Jump, Lockstep, discrepancy
+from trtbisect.graph import ops
+from trtbisect.graph.flow import Flow
+from trtbisect.graph.model import Node
+from trtbisect.reference.cases import Case
+from trtbisect.reference.evidence import Evidence, blame, connected, pins_around
+from trtbisect.reference.prepared import PreparedModel
+from trtbisect.runtime.kernels import KernelError
+from trtbisect.runtime.ties import choice, following
+from trtbisect.runtime.walk import Executor
+
+_CONE_NODES = 14
+_COMPARABLE = 0.1
+_SMALL_WEIGHTS = 4096
+
+Suspect = list[Evidence]
+"""The rounded tensors behind one jump."""
+
+
+def find_suspects(
+    prepared: PreparedModel,
+    case: Case,
+    pins: Pins,
+    absorbed: set[str],
+    threshold: float,
+    most_jumps: int,
+) -> tuple[list[Suspect], Lockstep]:
+    lockstep = Lockstep(prepared, pins, absorbed, heal_above=threshold)
+    lockstep.run(case)
+    if not lockstep.jumps:
+        return [], lockstep
+    worst = sorted(lockstep.jumps.values(), key=lambda jump: -jump.error)[:most_jumps]
+    tracer = _Tracer(prepared, worst, pins, threshold)
+    tracer.walk(case.sample.load(), case.job.seed)
+    return tracer.suspects, lockstep
+
+
+def faults_among(suspects: Sequence[Suspect], pins: Pins) -> list[list[Evidence]]:
+    """What `pins` address, by fault. Two jumps are one fault if one tensor lies behind both."""
+    jump_of = {item: index for index, suspect in enumerate(suspects) for item in suspect}
+
+    def links(item: Evidence) -> frozenset[Hashable]:
+        tensor = item.finding and item.finding.details["tensor"]
+        return frozenset([tensor, *((jump_of[item], pin) for pin in item.pins)])
+
+    return connected((item for item in jump_of if item.pins <= pins), links)
+
+
+def origin_among(group: Sequence[Evidence], flow: Flow) -> Finding:
+    """Of the tensors that matter much: the gravest cause, and then the first node."""
+    gravity = (Cause.CONSTANT_OUT_OF_RANGE, Cause.OVERFLOW, Cause.UNDERFLOW, Cause.LOST_DIGITS)
+    enough = _COMPARABLE * max(item.effect for item in group)
+    return min(
+        (item.finding for item in group if item.finding and item.effect >= enough),
+        key=lambda f: (gravity.index(f.cause), f.op in ops.CONTROL, flow.position[f.node or ""]),
+    )
+
+
+class _Tracer(Executor):
+    """Repeats the reference run, holding on to the tensors just before each jump."""
+
+    def __init__(
+        self, prepared: PreparedModel, jumps: Sequence[Jump], pins: Pins, threshold: float
+    ) -> None:
+        super().__init__(prepared.analysed)
+        self._prepared = prepared
+        self._pins = pins
+        self._threshold = threshold
+        self._cones = {jump.step: self._cone(jump.node) for jump in jumps}
+        self._wanted = Counter(name for cone in self._cones.values() for name in _values(cone))
+        self._held: dict[str, Any] = {"": None}
+        self._step = 0
+        self.suspects: list[Suspect] = []
+
+    def _cone(self, end: Node) -> list[Node]:
+        flow, constants = self._prepared.flow, self.model.constants
+        cone = [end]
+        for node in cone:
+            for name in filter(self.model.is_float, node.inputs):
+                maker = flow.producer.get(name)
+                if maker is None or maker in cone or maker.bodies or maker.is_random:
+                    continue
+                weights = sum(constants[n].size for n in maker.inputs if n in constants)
+                if len(cone) < _CONE_NODES and (
+                    maker.op not in ops.MATRIX or weights <= _SMALL_WEIGHTS
+                ):
+                    cone.append(maker)
+        return [*sorted(cone[1:], key=lambda node: flow.position[node.name]), end]
+
+    def apply(self, node: Node, inputs: list[Any]) -> list[Any]:
+        self._step += 1
+        outputs = self.kernels.run(node, inputs)
+        for name, value in zip((*node.inputs, *node.outputs), (*inputs, *outputs), strict=True):
+            if self._wanted[name]:
+                self._held[name] = value
+        if (cone := self._cones.get(self._step)) is not None:
+            if not node.is_random and (suspect := list(self._guilty(cone))):
+                self.suspects.append(suspect)
+            for name in _values(cone):
+                self._wanted[name] -= 1
+                if not self._wanted[name]:
+                    self._held.pop(name, None)
+        return outputs
+
+    def _guilty(self, cone: list[Node]) -> Iterator[Evidence]:
+        prepared = self._prepared
+        for name in _values(cone):
+            readers = [node for node in cone if name in node.inputs]
+            pins = pins_around(name, (n.name for n in readers), prepared.flow, prepared.converter)
+            exact = self._held[name]
+            if pins <= self._pins or not is_fp32(exact):
+                continue
+            constant = name in self.model.constants
+            rounded = widen((narrow_constant if constant else narrow)(exact, prepared.precision))
+            if np.array_equal(rounded, exact):
+                continue
+            error, result = self._effect(cone, name, rounded)
+            if error > self._threshold / 2:
+                cause = self._cause(cone, name, rounded, error)
+                origin = prepared.flow.producer.get(name) or readers[0]
+                text = self._describe(origin, name, cause) + _outcome(
+                    origin, cone[-1], result, error
+                )
+                finding = blame(origin, cause, text, cone[-1].name, tensor=name)
+                yield Evidence(pins, finding, min(error, 1.0))
+
+    def _effect(self, cone: list[Node], name: str, rounded: Array) -> tuple[float, Any]:
+        """The error at the end of the cone when this one tensor is rounded, and that result."""
+        held, changed = self._held, {name: rounded}
+        try:
+            for node in cone:
+                if not changed.keys().isdisjoint(node.inputs):
+                    inputs = [changed.get(key, held[key]) for key in node.inputs]
+                    exact = ([held[key] for key in keys] for keys in (node.inputs, node.outputs))
+                    chosen = choice(node, next(exact), next(exact), self._prepared.flow)
+                    outputs = following(chosen, node, inputs, self.kernels.run(node, inputs))
+                    changed.update(zip(node.outputs, outputs, strict=True))
+        except KernelError:
+            return np.inf, None
+        ends = [key for key in cone[-1].outputs if isinstance(changed.get(key), np.ndarray)]
+        effects = ((discrepancy(changed[key], held[key]), changed[key]) for key in ends)
+        return max(effects, key=lambda effect: effect[0], default=(0.0, None))
+
+    def _cause(self, cone: list[Node], name: str, rounded: Array, error: float) -> Cause:
+        precision, exact = self._prepared.precision, self._held[name]
+        if Extent.of(exact).peak > precision.limit:
+            return Cause.CONSTANT_OUT_OF_RANGE if name in self.model.constants else Cause.OVERFLOW
+        tiny_only = np.where(np.abs(exact) < precision.smallest_normal, rounded, exact)
+        underflows = self._effect(cone, name, tiny_only)[0] >= error / 2
+        return Cause.UNDERFLOW if underflows else Cause.LOST_DIGITS
+
+    def _describe(self, origin: Node, name: str, cause: Cause) -> str:
+        precision, exact = self._prepared.precision, self._held[name]
+        who = origin.op
+        if name not in origin.writes():
+            kind = "constant" if name in self.model.constants else "input"
+            who += f" reads the {kind} {name!r}, which"
+        peak = Extent.of(exact).peak
+        if cause is Cause.UNDERFLOW:
+            least = smallest_magnitude(exact)
+            if least < precision.smallest_subnormal:
+                bound = f"smallest value, {figure(precision.smallest_subnormal)}"
+            else:
+                bound = f"smallest normal value, {figure(precision.smallest_normal)}"
+            return f"{who} goes down to {figure(least)}, below {precision}'s {bound}"
+        if cause is Cause.LOST_DIGITS:
+            step = 2.0 ** (np.floor(np.log2(peak)) + 1 - precision.significant_bits)
+            steps = f"{precision} counts in steps of {figure(step)}"
+            return f"{who} reaches {figure(peak)}, where {steps}"
+        return f"{who} reaches {figure(peak)}, past {precision}'s limit"
+
+
+def _values(cone: Sequence[Node]) -> list[str]:
+    return list(dict.fromkeys(n for node in cone for n in (*node.inputs, *node.outputs) if n))
+
+
+def _outcome(origin: Node, end: Node, result: Any, error: float) -> str:
+    who = "it" if origin.name == end.name else f"the {end.op} after it"
+    if result is None:
+        return f"; {who} then fails"
+    if is_fp32(result) and not np.isfinite(error):
+        return f"; {who} then returns {'NaN' if np.isnan(result).any() else 'infinity'}"
+    return f"; {who} is then off by {error:.0%}" if error < 10 else f"; {who} is then far off"

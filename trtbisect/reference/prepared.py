@@ -1,0 +1,136 @@
+"""The user's model, loaded and ready to be analysed."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from trtbisect.core.arrays import Extent
+from trtbisect.core.errors import InputError, listed
+from trtbisect.core.precision import Precision
+from trtbisect.core.rounding import DTYPES, PRECISIONS
+from trtbisect.graph import ops
+from trtbisect.graph.flow import Flow
+from trtbisect.graph.infer import upgraded, with_inferred_types
+from trtbisect.graph.lowering import find_lowering, quantized_nodes
+from trtbisect.graph.model import Model, Node
+from trtbisect.graph.passes.convert import Converter
+from trtbisect.graph.passes.normalize import normalized, without_dead_nodes
+from trtbisect.graph.read import Reader, read_model
+from trtbisect.graph.weights import check_supported
+from trtbisect.judge.tensors import find_targets
+from trtbisect.runtime.support import runnable_nodes, with_runtime_types
+from trtbisect.samples.inputs import describe_inputs
+
+_OLDEST_RUNNABLE_OPSET = 7
+_FIRST_OPSET_WITH_BF16_CONV = 22
+
+
+def typed(model: Model) -> Model:
+    """With the element type of every value that onnx or onnxruntime can tell."""
+    model = with_inferred_types(model)
+    if all(model.type_of(name).known for node in model.graph.walk() for name in node.writes()):
+        return model
+    return with_inferred_types(with_runtime_types(model)[0])
+
+
+class PreparedModel:
+    @classmethod
+    def load(
+        cls, path: Path, precision: Precision, accumulate: bool = False, read: Reader = read_model
+    ) -> "PreparedModel":
+        model, data_files = read(path)
+        return cls(model, precision, accumulate, [path, *data_files])
+
+    def __init__(
+        self, original: Model, precision: Precision, accumulate: bool, files: Sequence[Path] = ()
+    ) -> None:
+        self.precision = precision
+        self.accumulate = accumulate
+        """Whether the emulator keeps running totals in 16 bits."""
+        self.files = files
+        self.notes: list[str] = []
+        self.declared_outputs = {name: original.type_of(name) for name in original.graph.outputs}
+        for name in original.constants:
+            check_supported(original.types[name].dtype, name)
+        original = typed(self._with_usable_opset(original))
+        for name, kind in original.types.items():
+            if kind.dtype:
+                check_supported(kind.dtype, name)
+        self.model, lacking = with_runtime_types(normalized(original))
+        self.flow = Flow(self.model)
+        self.inputs = describe_inputs(self.model)
+
+        runnable = runnable_nodes(self.model, lacking)
+        dynamic_batch = all(spec.fixed_batch is None for spec in self.inputs.values())
+        self.targets = find_targets(self.flow, runnable, dynamic_batch)
+        results = tuple(target.name for target in self.targets)
+        graph = without_dead_nodes(replace(self.model.graph, nodes=runnable, outputs=results))
+        self.analysed = replace(self.model, graph=graph)
+        """The part that onnxruntime can run, with the targets as its outputs."""
+        self.unchecked = self.flow.in_order(self.flow.nodes.keys() - {n.name for n in graph.walk()})
+
+        io_types = {
+            name: original.types[name].dtype
+            for name in (*self.model.graph.inputs, *self.model.graph.outputs)
+            if self.model.is_float(name)
+        }
+        self.half_inputs: Mapping[str, Any] = {
+            name: DTYPES[PRECISIONS[io_types[name]]]
+            for name in self.inputs
+            if io_types.get(name) in PRECISIONS
+        }
+        lowering = find_lowering(self.flow, precision, self.unchecked)
+        self.converter = Converter(self.model, precision, lowering, io_types)
+        self.constant_extent = functools.cache(
+            lambda name: Extent.of(self.flow.model.constants[name])
+        )
+        self._check_analysable(lacking)
+        self._note_existing_precisions(original)
+
+    def _with_usable_opset(self, model: Model) -> Model:
+        opset = model.opsets.get("", _FIRST_OPSET_WITH_BF16_CONV)
+        if opset > (newest := onnx.defs.onnx_opset_version()):
+            raise InputError(
+                f"The model has opset {opset}, and onnx {onnx.__version__} knows up to {newest}. "
+                "Upgrade onnx, or export with an older opset."
+            )
+        if self.precision is Precision.BF16 and opset < _FIRST_OPSET_WITH_BF16_CONV:
+            target, reason = _FIRST_OPSET_WITH_BF16_CONV, "Many operators lack bf16 before opset 22"
+        elif opset < _OLDEST_RUNNABLE_OPSET:
+            target, reason = 13, "onnxruntime cannot run opsets before 7"
+        else:
+            return model
+        self.notes.append(f"{reason}, so the mixed model has opset {target} rather than {opset}.")
+        return upgraded(typed(model), target, reason)
+
+    def _check_analysable(self, lacking: list[Node]) -> None:
+        if not lacking:
+            if not self.targets:
+                raise InputError("The model computes nothing, so there is nothing to check.")
+            return
+        first = f"{lacking[0].op} (node {lacking[0].name!r})"
+        if not any(target.name in self.flow.varying for target in self.targets):
+            raise InputError(
+                f"onnxruntime has no operator {first}, and there is nothing to analyse before it. "
+                "Export the model with standard operators in its place."
+            )
+        self.notes.append(
+            f"onnxruntime has no operator {first}. The graph was checked up to its inputs; "
+            f"{listed(self.unchecked, 3)} were kept as they are, unchecked."
+        )
+
+    def _note_existing_precisions(self, original: Model) -> None:
+        if any(kind.dtype in PRECISIONS for kind in original.types.values()):
+            self.notes.append(
+                "The model is already partly 16-bit. The reference is the same graph widened to "
+                "fp32, and the type of every node was chosen afresh."
+            )
+        if any(node.op in ops.QUANTIZERS for node in self.flow.nodes.values()):
+            self.notes.append(
+                "The model has Q/DQ nodes. They and their neighbours keep their types "
+                f"({len(quantized_nodes(self.flow))} nodes), so that they can still fuse into int8."
+            )

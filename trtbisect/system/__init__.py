@@ -1,0 +1,1 @@
+"""Processes, other machines, memory and scratch storage."""
