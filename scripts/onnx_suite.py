@@ -74,7 +74,7 @@ def outcome(model: onnx.ModelProto, inputs: Sequence[Any], folder: Path) -> str:
     if (complaint := checker_complaint(mixed)) and not checker_complaint(prepared.model):
         return f"FAULT: {complaint}"
     try:
-        got = next(Emulation(mixed, list(expected), 60).run([Job(lambda: feeds)]))
+        got = Emulation(mixed, list(expected), 60).run(Job(lambda: feeds))
     except RunFailure as failure:
         return f"FAULT: {failure}"
     if any(got[name].dtype != wanted.dtype for name, wanted in expected.items()):

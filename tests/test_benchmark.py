@@ -12,7 +12,7 @@ from onnx import TensorProto
 from models.zoo import ZOO
 from models.zoo.builder import Net
 from scripts.benchmark import prefix
-from scripts.benchmark.judging import judge_file, reference_session
+from scripts.benchmark.judging import judge_file, reference_study
 from scripts.benchmark.measure import Cost, measure
 from scripts.benchmark.records import Counts, Judgement, Record
 from scripts.benchmark.running import Runner
@@ -28,13 +28,15 @@ MODEL, INPUTS, MIXED = Path("model.onnx"), Path("inputs.npz"), Path("mixed.onnx"
 
 def judged(pins=(), edit=None, voice=False):
     """Converts model.onnx with these pins, as some tool might, and judges the file."""
-    with reference_session(MODEL, INPUTS) as session:
-        write_model(session.prepared.converter.convert(Candidate.pinning(frozenset(pins))), MIXED)
+    with reference_study(MODEL, INPUTS) as study:
+        write_model(
+            study.session.prepared.converter.convert(Candidate.pinning(frozenset(pins))), MIXED
+        )
         if edit:
             proto = onnx.load(MIXED)
             edit(proto.graph)
             onnx.save(proto, MIXED)
-        return judge_file(session, MIXED, voice)
+        return judge_file(study, MIXED, voice)
 
 
 def save(net):

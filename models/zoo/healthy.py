@@ -152,7 +152,27 @@ def healthy_empty_map() -> Case:
     return Case(net.model(), uniform(3, 16, 16), "clean")
 
 
+def healthy_regressor() -> Case:
+    """Outputs in the hundreds, of which a few land near zero by chance."""
+    net = Net("healthy_regressor")
+    x = mlp(net, "mlp", net.input("input", ["batch", WIDTH]))
+    net.output("prices", linear(net, "head", x, WIDTH, 300, gain=800), ["batch", 300])
+    return Case(net.model(), normal(WIDTH), "clean")
+
+
+def healthy_fillers() -> Case:
+    """The graph bans one class with -1e9, and pads its output with NaN and infinity."""
+    net = Net("healthy_fillers")
+    logits = linear(net, "head", net.input("input", ["batch", WIDTH]), WIDTH, CLASSES)
+    logits = net.op("Add", "ban", logits, -1e9 * (np.arange(CLASSES) == 3))
+    logits = net.op("Add", "unreachable", logits, np.where(np.arange(CLASSES) == 5, np.inf, 0))
+    net.output("logits", net.op("Pad", "pad", logits, [0, 0, 0, 2], np.nan), ["batch", CLASSES + 2])
+    return Case(net.model(), normal(WIDTH), "clean")
+
+
 GENERATORS = (
+    healthy_regressor,
+    healthy_fillers,
     healthy_mlp,
     healthy_cnn,
     healthy_transformer,

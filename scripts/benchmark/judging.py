@@ -17,20 +17,19 @@ from trtbisect.core.score import Score
 from trtbisect.graph.infer import checker_complaint
 from trtbisect.graph.read import read_model
 from trtbisect.reference.prepared import typed
-from trtbisect.verify.emulated import score_case
-from trtbisect.workflows.session import Session, open_session
+from trtbisect.verify.emulated import follow, settle
+from trtbisect.workflows.session import open_session
+from trtbisect.workflows.study import Study, measure
 
 
 @contextmanager
-def reference_session(model: Path, inputs: Path) -> Iterator[Session]:
-    """A session whose fp32 reference has run on these inputs."""
+def reference_study(model: Path, inputs: Path) -> Iterator[Study]:
     with open_session(model, Options(inputs=inputs, backend="emulate"), Progress()) as session:
-        session.start()
-        yield session
+        yield measure(session)
 
 
-def judge_file(session: Session, path: Path, voice: bool = False) -> Judgement:
-    prepared, reference, options = session.prepared, session.reference, session.options
+def judge_file(study: Study, path: Path, voice: bool = False) -> Judgement:
+    prepared, reference, options = study.session.prepared, study.reference, study.session.options
     try:
         model = with_original_names(typed(read_model(path)[0]), prepared.model)
     except InputError as error:
@@ -38,15 +37,15 @@ def judge_file(session: Session, path: Path, voice: bool = False) -> Judgement:
     counts = count_fp32(model, reference.survey.flops)
     # A peer may rename or fuse away inner tensors, but not the outputs.
     made = {name for node in model.graph.nodes for name in node.outputs}
-    if lost := [t.name for t in prepared.targets if t.delivered and t.name not in made]:
+    if lost := [t.name for t in prepared.judged if t.delivered and t.name not in made]:
         return Judgement(WRONG, counts=counts, note=f"It has no output {lost[0]!r}.")
     if voice:
         score = Score.worst(score_voice(model, prepared.model, case) for case in reference.cases)
     else:
-        shared = [target.name for target in prepared.targets if target.name in made]
+        shared = [target.name for target in prepared.judged if target.name in made]
         engine = Emulation(model, shared, options.timeout)
         score = Score.worst(
-            score_case(engine, case, reference.judge, options.tolerance) for case in reference.cases
+            settle(engine, case, follow(engine, case), set()) for case in reference.cases
         )
     notes = [f"{score.tensor or 'The run'}: {score.problem}."] if score.problem else []
     # Only a note: the emulator runs mismatched types, and the numbers are what is compared.

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from trtbisect.graph import ops
 from trtbisect.graph.model import Graph, Model, Node
-from trtbisect.runtime.ties import DECISIONS
+from trtbisect.judge.decisions import DECIDING
 
-_LOOKED_UP = ops.MATRIX | ops.RANDOM | DECISIONS
+_LOOKED_UP = ops.MATRIX | ops.RANDOM | DECIDING | {"CumSum"}
 
 
 def with_original_names(converted: Model, original: Model) -> Model:

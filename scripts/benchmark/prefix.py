@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmark.judging import reference_session
+from scripts.benchmark.judging import reference_study
 from trtbisect.core.candidate import Candidate
 from trtbisect.graph.write import write_model
 
@@ -29,13 +29,15 @@ def shortest_prefix(count: int, passes: Callable[[int], bool]) -> int | None:
 
 def convert(model: Path, inputs: Path, output: Path) -> None:
     """Writes nothing if no prefix passes."""
-    with reference_session(model, inputs) as session:
-        converter, cases = session.prepared.converter, list(session.reference.cases)
+    with reference_study(model, inputs) as study:
+        session = study.session
+        converter, cases = session.prepared.converter, list(study.reference.cases)
         order = session.prepared.flow.in_order(converter.lowering)
 
         def passes(length: int) -> bool:
             print(f"Trial with the first {length} of {len(order)} nodes in fp32")
-            return session.trials.meets(frozenset(order[:length]), cases, session.options.tolerance)
+            candidate = Candidate.pinning(frozenset(order[:length]))
+            return session.emulator.meets(candidate, cases, session.options.tolerance)
 
         length = shortest_prefix(len(order), passes)
         if length is not None:

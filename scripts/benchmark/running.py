@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scripts.benchmark.judging import judge_file, reference_session
+from scripts.benchmark.judging import judge_file, reference_study
 from scripts.benchmark.measure import Cost, measure
 from scripts.benchmark.records import CRASHED, GAVE_UP, TIMED_OUT, UNJUDGED, Judgement, Record
 from scripts.benchmark.tools import TOOLS, Task, peer_python
@@ -46,11 +46,9 @@ class Runner:
         if not waiting:
             return
         unseen = self.models_dir / f"{model}.unseen"
-        with reference_session(self.model_file(model), unseen) as session:
+        with reference_study(self.model_file(model), unseen) as study:
             for record in waiting:
-                judgement = judge_file(
-                    session, self.task(model, record.tool).output, model in VOICES
-                )
+                judgement = judge_file(study, self.task(model, record.tool).output, model in VOICES)
                 replace(record, judgement=judgement).save(self.record_file(model, record.tool))
 
     def _run(self, model: str, name: str) -> None:

@@ -5,7 +5,6 @@ other way moves all that follows, and so does a small error in pitch, which a vo
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ from trtbisect.backends.protocol import RunFailure
 from trtbisect.core.arrays import Array
 from trtbisect.core.score import Score
 from trtbisect.graph.model import Model, Node
-from trtbisect.judge.sound import band_spectra, magnitude_spectra
+from trtbisect.judge.allowances.replay import Replay
+from trtbisect.judge.allowances.speech import Phase, band_spectra, magnitude_spectra
 from trtbisect.reference.cases import Case
-from trtbisect.runtime.ties import phases
 
 VOICES = frozenset({"piper-ljspeech", "kokoro"})
 RULE = (
@@ -41,18 +40,19 @@ class _Paced(Emulation):
 
 
 def score_voice(converted: Model, original: Model, case: Case) -> Score:
-    job, rounding = replace(case.job, choices=None), _rounding(original)
+    job, rounding = case.job, _rounding(original)
     timing = Emulation(original, [*rounding.inputs, *rounding.outputs], math.inf)
-    durations, frames = next(timing.run([job])).values()
-    paced, in_phase = _Paced(converted, frames), phases((case.job.choices or dict)())
+    durations, frames = timing.run(job).values()
+    paced = _Paced(converted, frames)
+    phase = [item for item in case.judge.followable if isinstance(item, Phase) and item.nodes]
     try:
-        got_durations, heard = next(paced.run([job])).values()
+        got_durations, heard = paced.run(job).values()
         aligned = heard
-        if in_phase:
-            _, aligned = next(paced.run([replace(job, choices=lambda: in_phase)])).values()
+        if phase:
+            _, aligned = paced.run(job, Replay(phase, case.choices()).follow).values()
     except RunFailure as failure:
         return Score(math.inf, problem=str(failure))
-    expected = case.expected()[original.graph.outputs[0]]
+    expected = case.expected.load()[original.graph.outputs[0]]
     return Score.worst(
         [
             _score("durations", got_durations, durations),

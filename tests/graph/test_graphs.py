@@ -460,7 +460,7 @@ def test_padding_does_not_drown_a_fault_in_the_real_tokens(emulated):
     text = """g (float[N, 512, 8] x, int64[N, 512] attention_mask) => (float[N, 512, 8] y) {
         [shift] far = Add(x, offset)
         y = Sub(far, offset) }"""
-    save(text, offset=np.float32(1000))
+    save(text, offset=np.float32(500))
     x, mask = np.ones((2, 512, 8), np.float32), np.zeros((2, 512), np.int64)
     x[:, :4], mask[:, :4] = noise(2, 4, 8), 1
     np.savez("padded.npz", x=x, attention_mask=mask)

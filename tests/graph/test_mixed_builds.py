@@ -74,7 +74,7 @@ def test_rtx_builds_a_pinned_recurrent_layer_of_fixed_length(emulated):
 
 
 def test_auto_without_a_gpu_has_rtx_prove_the_build(zoo, cli, monkeypatch):
-    monkeypatch.setattr("trtbisect.workflows.bench.has_gpu", lambda: False)
+    monkeypatch.setattr("trtbisect.workflows.verifiers.has_gpu", lambda: False)
     zoo("example")
     report = cli("run", "model.onnx", "--json").json
     assert report["backend"]["emulated"]

@@ -4,77 +4,97 @@ import numpy as np
 import pytest
 
 from tests.graphs import noise
-from trtbisect.core.precision import Precision
 from trtbisect.core.score import Score
-from trtbisect.judge.judge import Judge
-from trtbisect.judge.tensors import Target
+from trtbisect.judge.rules import Rules
+from trtbisect.judge.tensors import JudgedTensor
 
 
-def score(got, expected, batch=None, **kind):
-    kind = {"delivered": True, "probability": False} | kind
-    judge = Judge([Target("y", selected=False, may_be_batched=True, **kind)], Precision.FP16)
-    expected = {"y": np.asarray(expected)}
-    judge.learn(expected, batch)
-    return judge.score({"y": np.asarray(got)}, expected, batch)
+def score(got, wanted, **kind):
+    """Both have their rows along axis 0."""
+    rules, wanted = Rules(JudgedTensor("y", **kind)), np.float32(wanted)
+    rules.learn(wanted)
+    return rules.score(np.float32(got), wanted)
+
+
+def rounded(array, share=1e-3):
+    return array + share * np.sqrt(np.mean(array**2)) * noise(*array.shape, seed=9)
 
 
 def test_the_error_is_a_relative_norm():
-    assert score(np.float32([30, 41]), np.float32([30, 40])).error == pytest.approx(1 / 50)
+    assert score([[30, 41]], [[30, 40]]).row_error == pytest.approx(1 / 50)
 
 
 def test_one_bad_row_is_not_averaged_away():
-    expected = 10 * noise(64, 8)
-    got = expected.copy()
+    wanted = 10 * noise(64, 80)
+    got = wanted.copy()
     got[5] *= 1.2
-    assert score(got, expected).error < 0.05
-    worst = score(got, expected, batch=64)
-    assert (worst.row, worst.error) == (5, pytest.approx(0.2))
+    worst = score(got, wanted)
+    assert (worst.row, worst.row_error) == (5, pytest.approx(0.2))
 
 
-def test_wrong_scores_beside_boxes():
-    expected = np.concatenate([300 + noise(1, 100, 4), np.full((1, 100, 1), 0.8, np.float32)], -1)
-    got = expected.copy()
-    got[..., 4] = 0.4
-    judged = score(got, expected, batch=1)
-    assert judged.row_error < 0.001
-    assert judged.pool_error == pytest.approx(0.5)
+@pytest.mark.parametrize("count", [1, 4, 100])
+def test_scores_a_tenth_off_beside_boxes(count):
+    boxes, scores = 300 + 100 * noise(16, count, 4), 0.8 + 0.1 * noise(16, count, 1)
+    wanted = np.concatenate([boxes, scores], -1)
+    got = np.concatenate([boxes, scores * 0.9], -1)
+    assert score(got, wanted).row_error < 0.001
+    assert not score(got, wanted).passes(0.05)
+
+
+def test_an_offset_hides_nothing():
+    wanted = 3000 + noise(4, 16)
+    assert not score(wanted.astype(np.float16), wanted).passes(0.05)
+
+
+def test_a_quiet_row_has_its_own_scale():
+    wanted = noise(8, 64) * np.float32([1e-6, *[1] * 7])[:, None]
+    assert score(wanted * (np.abs(wanted) > 1e-5), wanted).error == pytest.approx(1)
+
+
+def test_a_small_object_in_a_large_map():
+    wanted = noise(1, 1024, 1024)
+    wanted[0, 7:9, 7:9] = 30
+    assert not score(np.minimum(wanted, 6), wanted).passes(0.05)
 
 
 def test_a_small_output_is_judged_on_its_own_scale_unless_it_is_a_probability():
-    expected = np.full((1, 8), 1e-8, np.float32)
-    assert score(0 * expected, expected).error == pytest.approx(1)
-    assert score(0 * expected, expected, probability=True).error < 1e-6
+    wanted = np.full((1, 8), 1e-8)
+    assert score(0 * wanted, wanted).error == pytest.approx(1)
+    assert score(0 * wanted, wanted, may_be_empty=True, has_probabilities=True).error < 1e-6
+    assert score(wanted + 0.2, wanted, may_be_empty=True, has_probabilities=True).error > 0.5
 
 
-@pytest.mark.parametrize(
-    ("got", "problem"),
-    [([1, np.nan], "NaN"), ([1, np.inf], "infinity"), ([1, 2, 3], "shape 3 instead of 2")],
-)
-def test_finite_values_and_shapes_must_survive(got, problem):
-    judged = score(np.float32(got), np.float32([1, 2]))
-    assert (judged.error, judged.problem) == (math.inf, problem)
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("shape", [(1, 10), (1, 1000), (16, 1), (16, 10), (4, 12, 64)])
+def test_rounding_noise_passes_whatever_lands_near_zero(shape, seed):
+    values = 500 * noise(*shape, seed=seed)
+    repeated, similar = np.repeat(values[:1], 8, 0), values[:1] + 0.01 * values
+    for wanted in (values, repeated, *[similar] * (shape[1] > 1)):
+        assert score(rounded(wanted), wanted).passes(0.05)
+    dead = np.maximum(rounded(values) - 500, 0), np.maximum(values - 500, 0)
+    assert values[0].size < 100 or score(*dead).passes(0.05)
 
 
-def test_infinities_that_the_reference_has_must_stay():
-    expected = np.float32([1, -np.inf])
-    assert score(expected, expected).error == 0
-    assert score(np.float32([1, 0]), expected).error == math.inf
+def test_a_dead_channel_passes_and_a_faint_one_does_not():
+    for size, passes in ((1e-30, True), (1e-3, False)):
+        wanted = noise(2, 16, 32) * np.float32([size, *[1] * 31])
+        assert score(np.where(np.arange(32), wanted, 6e-8), wanted).passes(0.05) == passes
 
 
-def test_masked_scores_before_a_ranking_need_only_stay_low():
-    expected, got = np.float32([3, 2, -1e9]), np.float32([3, 2, -65504])
-    assert score(got, expected, delivered=False, ranked_along=-1).error == 0
-    assert score(got, expected).error > 0.9
-
-
-def test_an_offset_does_not_hide_a_scrambled_ranking():
-    expected = 3000 + noise(16)
-    got = expected.astype(np.float16).astype(np.float32)
-    assert score(got, expected, delivered=False, ranked_along=-1).error > 0.3
+def test_whole_numbers_in_a_float_column_are_exact():
+    wanted = np.stack([noise(16), np.arange(3001, 3017)], 1)
+    got = wanted.copy()
+    got[4, 1] += 1
+    assert (score(got, wanted).error, score(got, wanted).problem) == (
+        math.inf,
+        "3006 instead of 3005",
+    )
+    assert not score(got[4:5], wanted[4:5], has_counts=True).passes(0.05)
+    assert score(got[4:5], wanted[4:5]).passes(0.05)
 
 
 @pytest.mark.parametrize("goal", [0.01, 0.025, 0.04])
-def test_a_goal_below_the_tolerance_leaves_a_margin_for_pools_too(goal):
+def test_a_goal_below_the_tolerance_leaves_a_margin_for_slices_too(goal):
     assert Score(goal, pool_error=1.05 * goal).meets(goal, 0.05)
     assert not Score(0.0, pool_error=0.045).meets(goal, 0.05)
     assert Score(0.0, pool_error=0.05).meets(0.05, 0.05)

@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from scripts.benchmark.judging import judge_file, reference_session
+from scripts.benchmark.judging import judge_file, reference_study
 from tests.graphs import error, in_onnxruntime, in_true_fp16, noise, save
-from trtbisect.judge.engine_judge import EngineJudge
 
 FRAMES, HOP = 4, 8000
 TIMED = """loudest = ReduceMax<axes = [1, 2], keepdims = 0>(level)
@@ -57,8 +56,11 @@ def delivered_error(model):
 
 def test_only_the_oscillator_is_pinned_although_the_phase_drifts(emulated):
     model = vocoder()
-    assert set(emulated("--inputs=inputs.npz")["pinned"]) == OSCILLATOR
-    assert delivered_error(model) > 0.05
+    report = emulated("--inputs=inputs.npz")
+    assert set(report["pinned"]) == OSCILLATOR
+    (allowance,) = report["allowances"]
+    assert allowance["name"] == "phase"
+    assert allowance["error_without"] >= 0.99 * delivered_error(model) > 0.05
 
 
 def test_a_pitch_that_can_be_heard_to_be_off_is_repaired(emulated):
@@ -79,13 +81,12 @@ def test_phase_counts_where_the_result_is_no_sound(emulated):
 def test_an_engine_is_judged_by_ear(change, right):
     vocoder()
     (got,) = in_onnxruntime(vocoder(path="other.onnx", **change), dict(np.load("inputs.npz")))
-    with reference_session(Path("model.onnx"), Path("inputs.npz")) as session:
-        (case,) = session.reference.cases
-        judge = EngineJudge(session.prepared, [case])
-        assert error(got, case.expected()["wave"]) > 0.05
-        assert judge.score({"wave": got}, case, 0.05).passes(0.05) == right
-        assert not judge.score({"wave": got[..., 1:]}, case, 0.05).passes(0.05)
-        assert not judge.sees_everything
+    with reference_study(Path("model.onnx"), Path("inputs.npz")) as study:
+        (case,) = study.reference.cases
+        assert error(got, case.expected.load()["wave"]) > 0.05
+        assert case.judge.score({"wave": got}, case.expected, ()).passes(0.05) == right
+        assert not case.judge.score({"wave": got[..., 1:]}, case.expected, ()).passes(0.05)
+        assert case.judge.hidden_from(["wave"]) == ("wave",)
 
 
 @pytest.mark.parametrize(
@@ -95,16 +96,15 @@ def test_an_engine_is_judged_by_ear(change, right):
 def test_an_engine_may_round_a_duration_the_other_way(change, right):
     vocoder(cut=100)
     (got,) = in_onnxruntime(vocoder(path="other.onnx", **change), dict(np.load("inputs.npz")))
-    with reference_session(Path("model.onnx"), Path("inputs.npz")) as session:
-        (case,) = session.reference.cases
-        assert got.shape != case.expected()["wave"].shape
-        judge = EngineJudge(session.prepared, [case])
-        assert judge.score({"wave": got}, case, 0.05).passes(0.05) == right
+    with reference_study(Path("model.onnx"), Path("inputs.npz")) as study:
+        (case,) = study.reference.cases
+        assert got.shape != case.expected.load()["wave"].shape
+        assert case.judge.score({"wave": got}, case.expected, ()).passes(0.05) == right
 
 
 @pytest.mark.parametrize(("detune", "outcome"), [(1.001, "right"), (1.006, "wrong")])
 def test_five_cents_is_the_limit(detune, outcome):
     vocoder()
     vocoder(path="other.onnx", detune=detune)
-    with reference_session(Path("model.onnx"), Path("inputs.npz")) as session:
-        assert judge_file(session, Path("other.onnx")).outcome == outcome
+    with reference_study(Path("model.onnx"), Path("inputs.npz")) as study:
+        assert judge_file(study, Path("other.onnx")).outcome == outcome

@@ -39,7 +39,7 @@ def converted(model, pins=(), precision=Precision.FP16):
 def emulate(feeds, accumulate=False):
     model = typed(read_model(Path("mixed.onnx"))[0])
     engine = Emulation(model, model.graph.outputs, 60, accumulate)
-    return list(next(engine.run([Job(lambda: feeds)])).values())
+    return list(engine.run(Job(lambda: feeds)).values())
 
 
 @given(exact_graphs(), st.data(), st.sampled_from([1e-4, 1, 200]), st.sampled_from([3, 700]))

@@ -13,6 +13,7 @@ from trtbisect.cli.pasted import normalized, workspace_mib
 from trtbisect.samples.flags import parse_ranges, parse_shapes, trtexec_shapes
 from trtbisect.samples.grid import parse_profiles, parse_sizes
 from trtbisect.workflows.session import open_session
+from trtbisect.workflows.study import measure
 
 SQUARE = "g (float[N, 8] x) => (float[N, 8] y) { [square] s = Mul(x, x) y = Sqrt(s) }"
 TEXT = """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 4] y) {
@@ -29,8 +30,9 @@ TEXT = """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 
 
 def feeds_for(**options):
     with open_session("model.onnx", Options(**options), Progress()) as session:
-        session.start()
-        return [{k: np.array(v) for k, v in s.load().items()} for s in session.samples.samples]
+        return [
+            {k: np.array(v) for k, v in s.load().items()} for s in measure(session).samples.samples
+        ]
 
 
 @pytest.mark.parametrize(

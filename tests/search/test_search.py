@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
-from trtbisect.search.repair import AIM, Candidates, repair
+from trtbisect.core.errors import StopSearch
+from trtbisect.core.score import AIM, Outcome
+from trtbisect.search.bisection import find_culprits
+from trtbisect.search.cheapest import PinPool, cheapest_pins
 
 
 class Trial:
@@ -140,16 +142,14 @@ def test_hints_and_repeated_blocks_save_trials():
 def repaired(errors, costly=(), suspects=(), max_trials=500, tried=None, **more):
     """Each unpinned node adds its share of the tolerance to the error."""
     cheap = sorted(errors.keys() - set(costly), key=lambda name: (-errors[name], name))
-    candidates = Candidates(
-        cheap, cheap, list(costly), frozenset(suspects), lambda name: (), **more
-    )
+    candidates = PinPool(cheap, cheap, list(costly), frozenset(suspects), lambda name: (), **more)
     tried = set() if tried is None else tried
 
     def meets(pins, share):
         tried.add(pins)
         return sum(error for name, error in errors.items() if name not in pins) <= share
 
-    return repair(frozenset(), candidates, meets, max_trials)
+    return cheapest_pins(frozenset(), candidates, meets, max_trials)
 
 
 def test_a_repair_aims_below_the_tolerance():

@@ -11,8 +11,8 @@ import pytest
 from tests import standins
 from tests.graphs import LOUD_NORM, noise, save
 from tests.standins import BuildTrouble, Flaky, Wrong
-from trtbisect.search.bisection import Outcome
-from trtbisect.verify.engine import EngineOracle
+from trtbisect.core.score import Outcome
+from trtbisect.verify.engine import EngineVerifier
 
 ROOT = Path(__file__).parents[2]
 STEPS = " ".join(
@@ -195,14 +195,53 @@ def test_pins_are_verified_in_the_typing_that_the_target_needs(engines, zoo):
 
 
 def test_a_fault_of_weak_typing_itself_blames_no_node(engines, monkeypatch):
-    examine = EngineOracle.examine
+    examine = EngineVerifier._run
 
-    def weak_engines_fail(oracle, engine, unit, baseline=None):
-        tested, built = examine(oracle, engine, unit, baseline), engines.standin.records[-1]
+    def weak_engines_fail(*arguments):
+        tested, built = examine(*arguments), engines.standin.records[-1]
         return tested if built["strong"] else replace(tested, outcome=Outcome.BAD)
 
-    monkeypatch.setattr(EngineOracle, "examine", weak_engines_fail)
+    monkeypatch.setattr(EngineVerifier, "_run", weak_engines_fail)
     report = engines()
     assert (report["verdict"], report["pinned"]) == ("fixed", [])
     assert causes(report) == [(None, "engine_only")]
     assert "--stronglyTyped" in report["next_command"]
+
+
+@pytest.mark.parametrize(
+    "name", ["small_column", "closed_gate", "token_beside_score", "healthy_fillers"]
+)
+def test_an_engine_is_held_to_the_same_rules(name, engines, zoo):
+    case = zoo(name)
+    report = engines("--inputs=inputs.npz")
+    assert (report["verdict"], report["builds"]) == (case.verdict, 2 + bool(case.origins))
+    assert dict(causes(report)) == case.origins
+
+
+def test_noise_hides_no_overflow(engines):
+    text = f"""g (float[N, 8] x) => (float[N, 8] y) {{
+        {LOUD_NORM} draw = RandomNormalLike(normed) y = Add(normed, draw) }}"""
+    save(text)
+    assert causes(engines(command="compare", code=1)) == [("square", "overflow")]
+    report = engines()
+    assert (report["builds"], report["judged_by_emulator"]) == (3, ["y"])
+
+
+def test_sweep_builds_the_baseline_that_a_plugin_needs(engines):
+    plugin = f"{standins.PLUGIN_DOMAIN}.{standins.PLUGIN_OP}"
+    engines()
+    text = f"g (float[N, 8] x) => (float[N, 8] y) {{ [sine] s = Sin(x) y = {plugin}(s) }}"
+    save(text, domains=f', "{standins.PLUGIN_DOMAIN}" : 1')
+    flags = ("--plugins", engines.standin.plugin, "--batches=1,4", "--profile=dynamic")
+    assert engines(*flags, command="sweep")["builds"] == 2
+    assert not engines(*flags, faults=[Wrong("sine")], command="sweep", code=1)["ok"]
+
+
+def test_tensorrt_takes_a_default_for_a_constant(engines):
+    save(
+        "g (float[N, 8] x, float gain) => (float[N, 8] y) { y = Mul(x, gain) }", gain=np.float32(2)
+    )
+    assert engines()["verdict"] == "clean"
+    np.savez("inputs.npz", x=noise(2, 8), gain=3.0)
+    engines("--inputs=inputs.npz", code=2)
+    assert "Remove the initializer" in engines.last.err

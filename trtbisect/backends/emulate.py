@@ -4,49 +4,34 @@ Each kernel computes in fp32, but between nodes a 16-bit tensor is a 16-bit arra
 ever sees two nodes together, so none can fold the rounding away.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from trtbisect.backends.protocol import Build, Job, RunFailure
+from trtbisect.backends.protocol import Job, RunFailure
 from trtbisect.core.arrays import Arrays
-from trtbisect.core.errors import InputError
-from trtbisect.core.results import BackendInfo, Binding
 from trtbisect.core.rounding import PRECISIONS, narrow, widen
-from trtbisect.core.version import VERSION
 from trtbisect.graph.model import FLOAT, Model, Node
-from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.passes.normalize import computing_only
 from trtbisect.runtime.accumulate import run_accumulating
 from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.ties import DECISIONS, Choices
 from trtbisect.runtime.walk import Executor
+
+Guide = Callable[[Node, list[Any], list[Any]], list[Any]]
+"""Sees a node with its inputs and outputs, and returns the outputs to go on with."""
 
 
 class Emulation(Executor):
-    """An engine for any typed model, cut down to what `results` need."""
-
-    file = None
+    """Runs any typed model, cut down to what `results` need."""
 
     def __init__(
         self, model: Model, results: Sequence[str], timeout: float, accumulate: bool = False
     ) -> None:
         self._accumulate = accumulate
         super().__init__(computing_only(model, results), timeout)
-        self._choices: Choices | None = None
+        self._guide: Guide | None = None
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Arrays]:
-        return map(self._run, jobs)
-
-    def latency(self, job: Job) -> None:
-        return None
-
-    def bindings(self, job: Job) -> list[Binding]:
-        return []
-
-    def _run(self, job: Job) -> Arrays:
-        self._choices = Choices(job.choices()) if job.choices else None
+    def run(self, job: Job, guide: Guide | None = None) -> Arrays:
+        self._guide = guide
         typed = {name: self._typed(name, array) for name, array in job.feeds().items()}
         try:
             # A counter that stalls at 2048 would never end its loop.
@@ -64,11 +49,8 @@ class Emulation(Executor):
             outputs = run_accumulating(self.kernels, node, inputs, precision)
         else:
             outputs = self.kernels.run(node, inputs)
-        if self._choices is not None and node.op in DECISIONS:
-            try:
-                outputs = self._choices.follow(node, inputs, outputs)
-            except (IndexError, ValueError) as error:
-                raise KernelError(node, error) from error
+        if self._guide:
+            outputs = self._guide(node, inputs, outputs)
         return list(map(self._typed, node.outputs, outputs))
 
     def _is_float(self, name: str) -> bool:
@@ -77,27 +59,3 @@ class Emulation(Executor):
     def _typed(self, name: str, value: Any) -> Any:
         precision = PRECISIONS.get(self.model.type_of(name).dtype)
         return widen(value) if precision is None else narrow(value, precision)
-
-
-class Emulator:
-    info = BackendInfo("emulate", emulated=True)
-    identity = f"emulate {VERSION}"
-
-    def __init__(
-        self, converter: Converter, results: Sequence[str], timeout: float, accumulate: bool
-    ) -> None:
-        self._accumulate = accumulate
-        self._converter = converter
-        self._results = results
-        self._timeout = timeout
-
-    def build(self, build: Build) -> nullcontext[Emulation]:
-        return nullcontext(self.emulation(self._converter.convert(build.candidate), build.marked))
-
-    def load(self, engine: Path) -> nullcontext[Emulation]:
-        raise InputError("The emulator cannot run an engine file. Use a machine with TensorRT.")
-
-    def emulation(self, mixed: Model, marked: Sequence[str] = ()) -> Emulation:
-        return Emulation(
-            mixed, list(dict.fromkeys([*self._results, *marked])), self._timeout, self._accumulate
-        )

@@ -36,12 +36,11 @@ class Build:
 
 @dataclass(frozen=True)
 class Job:
-    """One run. Only the emulator can follow what the reference did, so others use just `feeds`."""
+    """One run. Only the emulator can repeat the reference's noise, so others use just `feeds`."""
 
     feeds: Stored
     seed: int = 0
     iterations: int = 0
-    choices: Stored | None = None
 
 
 class Engine(Protocol):

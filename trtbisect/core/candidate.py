@@ -23,6 +23,11 @@ class Candidate:
     def pinning(cls, pins: Pins) -> "Candidate":
         return cls(Form.MIXED, pins) if pins else PLAIN
 
+    @property
+    def key(self) -> object:
+        """Prints alike in every process."""
+        return self.form.value, sorted(self.pins)
+
     def __str__(self) -> str:
         return "fp32" if self.form is Form.FP32 else f"{len(self.pins)} pins"
 

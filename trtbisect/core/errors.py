@@ -30,6 +30,10 @@ class StaleEngine(BackendError):
         self.result = result
 
 
+class StopSearch(Exception):
+    """Raised by a trial to end the search with the best that is known."""
+
+
 def listed(names: Iterable[object], most: int = 12) -> str:
     """Names for a message, quoted and cut to a readable number."""
     quoted = [repr(name) for name in names]

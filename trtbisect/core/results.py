@@ -1,7 +1,7 @@
 """What the commands return. `to_dict` gives the JSON report, key for key."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from trtbisect.core.findings import Finding
 from trtbisect.core.label import Label
 from trtbisect.core.precision import Precision
-from trtbisect.core.score import Score
+from trtbisect.core.score import Allowance, Score
 from trtbisect.core.version import TOOL, VERSION
 
 SCHEMA = 1
@@ -124,6 +124,10 @@ class Analysis(Result):
     files: dict[str, Path] = field(default_factory=dict)
     builds: int = 0
     pinned: list[str] = field(default_factory=list)
+    allowances: Sequence[Allowance] = ()
+    """Those that the verdict rests on."""
+    judged_by_emulator: Sequence[str] = ()
+    """Tensors that the engine could not show in full."""
     input_scale: InputScale | None = None
     layers: list[Layer] = field(default_factory=list)
 

@@ -1,21 +1,50 @@
-"""How far a candidate is from the reference."""
+"""How far a candidate is from the reference, and whether that passes."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-# Pooled scores are noisier than whole rows, so they get only this share of a goal's margin.
-_POOL_MARGIN = 0.625
+from trtbisect.core.label import Label
+
+AIM = 0.2
+"""A repair aims at this share of the tolerance, so that it holds on other inputs."""
+
+# Sound models already use a third of a slice's limit, so slices get only this share of a margin.
+_SLICE_MARGIN = 0.625
+
+
+class Outcome(Label):
+    GOOD = "good"
+    BAD = "bad"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """An excuse that was used, and the result without it."""
+
+    name: str
+    error_without: float
+    problem_without: str | None = None
 
 
 @dataclass(frozen=True)
 class Score:
     row_error: float = 0.0
     pool_error: float = 0.0
+    """That of the worst slice, on the scale of the tolerance."""
     tensor: str | None = None
     row: int | None = None
     sample: str | None = None
     problem: str | None = None
     """Why the error is infinite."""
+    allowances: tuple[Allowance, ...] = ()
+    emulated: tuple[str, ...] = ()
+    """Tensors that an engine could not show in full, and that the emulator judged."""
+
+    @classmethod
+    def failing(cls, problem: str, tensor: str | None = None) -> "Score":
+        return cls(math.inf, tensor=tensor, problem=problem)
 
     @property
     def error(self) -> float:
@@ -26,18 +55,29 @@ class Score:
         return self.problem == "NaN"
 
     def meets(self, goal: float, tolerance: float) -> bool:
-        pool_goal = tolerance - _POOL_MARGIN * max(tolerance - goal, 0)
-        return self.row_error <= goal and self.pool_error <= pool_goal
+        slice_goal = tolerance - _SLICE_MARGIN * max(tolerance - goal, 0)
+        return self.row_error <= goal and self.pool_error <= slice_goal
 
     def passes(self, tolerance: float) -> bool:
         return self.error <= tolerance
+
+    def owing_to(self, allowance: str, without: "Score") -> "Score":
+        """Names the allowance, unless it made no difference."""
+        if without.error <= self.error and without.row_error <= self.row_error:
+            return self
+        used = Allowance(allowance, without.error, without.problem)
+        return replace(self, allowances=(*self.allowances, used))
 
     @classmethod
     def worst(cls, scores: Iterable["Score"]) -> "Score":
         """The largest of each error, at the place of the largest of all."""
         scores = list(scores) or [cls()]
+        used = (allowance for score in scores for allowance in score.allowances)
+        largest = {item.name: item for item in sorted(used, key=lambda item: item.error_without)}
         return replace(
             max(scores, key=lambda score: (score.error, score.has_nan)),
             row_error=max(score.row_error for score in scores),
             pool_error=max(score.pool_error for score in scores),
+            allowances=tuple(largest.values()),
+            emulated=tuple(dict.fromkeys(name for score in scores for name in score.emulated)),
         )

@@ -33,7 +33,7 @@ def probe_input_scale(
     culprits: dict[float, str | None] = {}
 
     def overflows(factor: float) -> bool:
-        survey = Survey(prepared, headroom=1, timeout=timeout)
+        survey = Survey(prepared, case.judge, headroom=1, timeout=timeout)
         try:
             scaled = {name: (feeds[name] * factor).astype(feeds[name].dtype) for name in ranges}
             survey.run(feeds | scaled, "", case.job.seed)

@@ -1,21 +1,21 @@
 """The per-layer table."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from trtbisect.core.arrays import Extent
 from trtbisect.core.findings import Finding
 from trtbisect.core.plan import Pins
 from trtbisect.core.results import Layer
 from trtbisect.diagnose.lockstep import Lockstep, Reading, SharedReference
-from trtbisect.reference.cases import Case
+from trtbisect.reference.cases import Case, Reference
 from trtbisect.reference.prepared import PreparedModel
 
 
 def emulated_readings(
-    prepared: PreparedModel, cases: Iterable[Case], plans: Iterable[Pins], absorbed: Collection[str]
+    prepared: PreparedModel, reference: Reference, cases: Iterable[Case], plans: Iterable[Pins]
 ) -> dict[Pins, dict[str, Reading]]:
-    variants = {pins: Lockstep(prepared, pins, absorbed) for pins in plans}
+    variants = {p: Lockstep(prepared, reference.judge, p, reference.absorbed) for p in plans}
     walker = SharedReference(list(variants.values()))
     for case in cases:
         walker.walk(case.sample.load(), case.job.seed)

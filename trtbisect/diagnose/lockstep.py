@@ -15,11 +15,14 @@ from trtbisect.core.plan import Pins
 from trtbisect.core.rounding import narrow, narrow_constant, widen
 from trtbisect.graph import ops
 from trtbisect.graph.model import Node
+from trtbisect.judge.allowances.replay import Replay
+from trtbisect.judge.decisions import holding_counts
+from trtbisect.judge.judge import Judge
+from trtbisect.judge.rules import score_alone
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.runtime.accumulate import ACCUMULATING, run_accumulating
 from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.ties import choice, following
 from trtbisect.runtime.walk import Walker
 
 # An error that grows by less than this in one node was mostly handed to it.
@@ -55,16 +58,23 @@ class Lockstep(Walker[Pair]):
     def __init__(
         self,
         prepared: PreparedModel,
+        judge: Judge,
         pins: Pins,
         absorbed: Collection[str],
         heal_above: float = math.inf,
         accumulate: bool = False,
+        closely: bool = False,
     ) -> None:
-        """A jump past `heal_above` is recorded and undone, so that it hides nothing after it."""
+        """A jump past `heal_above` is recorded and undone, so that it hides nothing after it.
+
+        Errors are measured `closely` by all the judge's rules, at several times the cost.
+        """
         super().__init__(prepared.analysed)
         self._converter = prepared.converter
         self._precision = prepared.precision
-        self._flow = prepared.flow
+        self.replay = Replay(judge.followable)
+        self._counts = holding_counts(prepared.flow, judge.measured) if closely else set()
+        self._closely = closely
         self._pins = pins
         self._absorbed = absorbed
         self._heal_above = heal_above
@@ -128,11 +138,22 @@ class Lockstep(Walker[Pair]):
             results = self.kernels.run(node, mixed)
         except KernelError:
             return expected
-        results = following(choice(node, references, expected, self._flow), node, mixed, results)
+        results = self.replay.beside(node, (references, expected), mixed, results)
         fits = all(
             np.shape(a) == np.shape(b) for a, b in zip(results, expected, strict=True) if is_fp32(b)
         )
         return results if fits else expected
+
+    def discrepancy(self, name: str, got: Array, reference: Array) -> float:
+        """Relative error for floats; for anything else, the share of elements that differ."""
+        if got.shape != reference.shape:
+            return math.inf
+        if reference.dtype.kind != "f":
+            return float(np.mean(got != reference))
+        error = relative_error(got, reference)
+        if self._closely and 0 < error < 1:
+            return max(error, min(score_alone(got, reference, name in self._counts).error, 1))
+        return error
 
     def _narrowed(self, name: str, pair: Pair) -> Array:
         if pair.reference is self.model.constants.get(name):
@@ -151,7 +172,7 @@ class Lockstep(Walker[Pair]):
         if name in self._absorbed:
             pair.error = incoming
         else:
-            pair.error = discrepancy(widen(pair.mixed), pair.reference)
+            pair.error = self.discrepancy(name, widen(pair.mixed), pair.reference)
         reading.error = max(reading.error, pair.error)
         if math.isfinite(incoming):
             reading.growth = max(reading.growth, min(pair.error, 1) ** 2 - min(incoming, 1) ** 2)
@@ -186,10 +207,3 @@ class SharedReference(Walker[Sequence[Pair]]):
 
 def _references(pairs: Sequence[Pair | None]) -> list[Any]:
     return [pair.reference if pair else None for pair in pairs]
-
-
-def discrepancy(got: Array, reference: Array) -> float:
-    """Relative error for floats; for anything else, the share of elements that differ."""
-    if reference.dtype.kind == "f":
-        return relative_error(got, reference)
-    return float(np.mean(got != reference)) if got.shape == reference.shape else math.inf

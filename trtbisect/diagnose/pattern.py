@@ -5,11 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from trtbisect.core.results import Cell
+from trtbisect.core.score import Score
 
 
 @dataclass(frozen=True)
 class Observation:
     cell: Cell
+    score: Score
     row_shapes: str
     """The shapes apart from the batch size."""
     some_samples_pass: bool

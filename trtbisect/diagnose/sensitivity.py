@@ -14,7 +14,7 @@ from trtbisect.core.arrays import Array, Extent, is_fp32, smallest_magnitude
 from trtbisect.core.findings import Cause, Finding, figure
 from trtbisect.core.plan import Pins
 from trtbisect.core.rounding import narrow, narrow_constant, widen
-from trtbisect.diagnose.lockstep import Jump, Lockstep, discrepancy
+from trtbisect.diagnose.lockstep import Jump, Lockstep, Reading
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
@@ -22,9 +22,9 @@ from trtbisect.reference.cases import Case
 from trtbisect.reference.evidence import Evidence, blame, connected, pins_around
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.ties import choice, following
 from trtbisect.runtime.walk import Executor
 
+# These decide which origin is named and tried first, but not what passes.
 _CONE_NODES = 14
 _COMPARABLE = 0.1
 _SMALL_WEIGHTS = 4096
@@ -40,15 +40,18 @@ def find_suspects(
     absorbed: set[str],
     threshold: float,
     most_jumps: int,
-) -> tuple[list[Suspect], Lockstep]:
-    lockstep = Lockstep(prepared, pins, absorbed, heal_above=threshold)
-    lockstep.run(case)
-    if not lockstep.jumps:
-        return [], lockstep
-    worst = sorted(lockstep.jumps.values(), key=lambda jump: -jump.error)[:most_jumps]
-    tracer = _Tracer(prepared, worst, pins, threshold)
-    tracer.walk(case.sample.load(), case.job.seed)
-    return tracer.suspects, lockstep
+) -> tuple[list[Suspect], dict[str, Reading]]:
+    """Looks closely, at slices and whole numbers, only if the error of whole tensors shows none."""
+    for closely in (False, True):
+        lockstep = Lockstep(prepared, case.judge, pins, absorbed, threshold, closely=closely)
+        lockstep.run(case)
+        worst = sorted(lockstep.jumps.values(), key=lambda jump: -jump.error)[:most_jumps]
+        tracer = _Tracer(prepared, lockstep, worst, pins, threshold)
+        if worst:
+            tracer.walk(case.sample.load(), case.job.seed)
+        if tracer.suspects:
+            break
+    return tracer.suspects, lockstep.readings
 
 
 def faults_among(suspects: Sequence[Suspect], pins: Pins) -> list[list[Evidence]]:
@@ -76,10 +79,16 @@ class _Tracer(Executor):
     """Repeats the reference run, holding on to the tensors just before each jump."""
 
     def __init__(
-        self, prepared: PreparedModel, jumps: Sequence[Jump], pins: Pins, threshold: float
+        self,
+        prepared: PreparedModel,
+        lockstep: Lockstep,
+        jumps: Sequence[Jump],
+        pins: Pins,
+        threshold: float,
     ) -> None:
         super().__init__(prepared.analysed)
         self._prepared = prepared
+        self._lockstep = lockstep
         self._pins = pins
         self._threshold = threshold
         self._cones = {jump.step: self._cone(jump.node) for jump in jumps}
@@ -147,14 +156,16 @@ class _Tracer(Executor):
             for node in cone:
                 if not changed.keys().isdisjoint(node.inputs):
                     inputs = [changed.get(key, held[key]) for key in node.inputs]
-                    exact = ([held[key] for key in keys] for keys in (node.inputs, node.outputs))
-                    chosen = choice(node, next(exact), next(exact), self._prepared.flow)
-                    outputs = following(chosen, node, inputs, self.kernels.run(node, inputs))
+                    exact = [held[key] for key in node.inputs], [held[key] for key in node.outputs]
+                    outputs = self.kernels.run(node, inputs)
+                    outputs = self._lockstep.replay.beside(node, exact, inputs, outputs)
                     changed.update(zip(node.outputs, outputs, strict=True))
         except KernelError:
             return np.inf, None
         ends = [key for key in cone[-1].outputs if isinstance(changed.get(key), np.ndarray)]
-        effects = ((discrepancy(changed[key], held[key]), changed[key]) for key in ends)
+        effects = (
+            (self._lockstep.discrepancy(key, changed[key], held[key]), changed[key]) for key in ends
+        )
         return max(effects, key=lambda effect: effect[0], default=(0.0, None))
 
     def _cause(self, cone: list[Node], name: str, rounded: Array, error: float) -> Cause:

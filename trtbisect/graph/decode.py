@@ -36,7 +36,26 @@ def decode(proto: onnx.ModelProto, read_tensor: Callable[[onnx.TensorProto], Arr
     decoder = _Decoder(proto, read_tensor)
     graph = decoder.graph(proto.graph, _Scope())
     header = onnx.ModelProto(**{name: getattr(proto, name) for name in _HEADER_FIELDS})
-    return Model(graph, decoder.constants, decoder.types, decoder.opsets, header)
+    model = Model(graph, decoder.constants, decoder.types, decoder.opsets, header)
+    return _with_optional_inputs(model, proto)
+
+
+def _with_optional_inputs(model: Model, proto: onnx.ModelProto) -> Model:
+    """An input with an initializer is optional, unless the exporter lists every weight so."""
+    declared = {_text(value.name): value.type for value in proto.graph.input}
+    weights = {_text(tensor.name) for tensor in proto.graph.initializer}
+    optional = weights & declared.keys()
+    layers = (node for node in model.graph.walk() if node.op in ops.MATRIX)
+    listed = optional == weights and any(not optional.isdisjoint(n.inputs) for n in layers)
+    if not optional or listed or proto.ir_version < 4:
+        return model
+    return replace(
+        model,
+        graph=replace(model.graph, inputs=tuple(declared)),
+        constants={name: a for name, a in model.constants.items() if name not in optional},
+        types={**model.types, **{name: ValueType.from_proto(declared[name]) for name in optional}},
+        defaults={name: model.constants[name] for name in declared if name in optional},
+    )
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,11 @@ def encode(model: Model) -> tuple[onnx.ModelProto, list[str]]:
     needed = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = min(max(proto.ir_version, needed, 4), onnx.IR_VERSION)
     encoder.fill(proto.graph, model.graph)
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(model.defaults[name], name)
+        for name in model.graph.inputs
+        if name in model.defaults
+    )
     return proto, encoder.large
 
 

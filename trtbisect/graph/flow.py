@@ -74,7 +74,7 @@ class Flow:
 
     @cached_property
     def length_roundings(self) -> set[str]:
-        """Nodes that round a computed value into a size, as a voice does with its durations."""
+        """Nodes that round a computed value into the size of another."""
         sources = self.upstream(
             self.sizes,
             lambda node: reads_values(node) and node.op not in ops.ROUNDINGS | ops.MATRIX,
@@ -83,39 +83,9 @@ class Flow:
         return {node.name for node in makers if node.op in ops.ROUNDINGS}
 
     @cached_property
-    def oscillators(self) -> set[str]:
-        """Nodes that sum a pitch into the phase of a sine, from which a vocoder makes sound."""
-
-        def reaches(values: Iterable[str], wanted: tuple[str, ...]) -> list[str]:
-            return [v for v in values if v in self.producer and self.producer[v].op in wanted]
-
-        def keeps_phase(node: Node) -> bool:
-            return node.op not in ops.MATRIX and self.model.is_float(node.outputs[0])
-
-        return {
-            node.name
-            for node in self.nodes.values()
-            if node.op == "CumSum" and node.inputs[0] in self.driven
-            if (sines := reaches(self.downstream(node.outputs, keeps_phase), ("Sin", "Cos")))
-            if reaches(self.downstream(sines), ("ConvTranspose",))
-        }
-
-    @cached_property
-    def drifting(self) -> set[str]:
-        """Values that follow from an oscillator, whose phase drifts on the least error in pitch."""
-        return self.downstream(self.nodes[name].outputs[0] for name in self.oscillators)
-
-    @cached_property
     def noisy(self) -> set[str]:
         """Values that depend on a random operator."""
         return self.downstream(n.outputs[0] for n in self.nodes.values() if n.is_random)
-
-    @cached_property
-    def driven(self) -> set[str]:
-        """Values that follow from measured or learned floats, rather than from ids or shapes."""
-        computed = (name for node in self.learned_layers for name in node.outputs)
-        measured = filter(self.model.is_float, self.model.graph.inputs)
-        return self.downstream([*computed, *measured]) | self.noisy
 
     @cached_property
     def learned_layers(self) -> list[Node]:

@@ -1,21 +1,19 @@
-"""Types, shapes, validity and opset upgrades, through onnx's own tools."""
+"""Types, shapes and validity, through onnx's own tools."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx
 import onnx.version_converter
-from onnx import numpy_helper
 
 from trtbisect.core.arrays import Shape
 from trtbisect.core.errors import InputError, first_line
 from trtbisect.graph import ops
-from trtbisect.graph.decode import decode
 from trtbisect.graph.encode import skeleton
 from trtbisect.graph.model import Model, ValueType
 from trtbisect.graph.wire import nested_graphs
 
-_ONNX_ERRORS = (
+ONNX_ERRORS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
     onnx.version_converter.ConvertError,
@@ -69,7 +67,7 @@ def _inferred(model: Model, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, 
     types.update((name, replace(types[name], shape=shape)) for name, shape in shapes.items())
     try:
         proto = onnx.shape_inference.infer_shapes(skeleton(replace(model, types=types)))
-    except _ONNX_ERRORS as error:
+    except ONNX_ERRORS as error:
         raise InputError(
             f"The model is not valid ONNX: {first_line(error)}. Export it again."
         ) from error
@@ -83,29 +81,6 @@ def checker_complaint(model: Model) -> str | None:
     """What onnx's full checker has against the model, if anything."""
     try:
         onnx.checker.check_model(skeleton(model), full_check=True)
-    except _ONNX_ERRORS as error:
+    except ONNX_ERRORS as error:
         return first_line(error)
     return None
-
-
-def upgraded(model: Model, opset: int, reason: str) -> Model:
-    # A later opset infers more, and would object to an output whose declared shape is stale.
-    declared = {name: model.type_of(name) for name in model.graph.outputs}
-    source = skeleton(model)
-    for output in source.graph.output:
-        if output.type.HasField("tensor_type") and output.name not in model.graph.inputs:
-            output.type.tensor_type.ClearField("shape")
-    try:
-        proto = onnx.version_converter.convert_version(source, opset)
-    except _ONNX_ERRORS as error:
-        raise InputError(
-            f"{reason}, and the model could not be upgraded from opset {model.opsets['']} "
-            f"({first_line(error)}). Export it with opset {opset}."
-        ) from error
-    result = decode(proto, numpy_helper.to_array)
-    return replace(
-        result,
-        graph=replace(result.graph, inputs=model.graph.inputs),
-        constants={**model.constants, **result.constants},
-        types={**result.types, **declared},
-    )

@@ -148,6 +148,8 @@ class Model:
     opsets: Mapping[str, int]
     header: onnx.ModelProto
     """Everything else at the top level of the file: producer, IR version, metadata."""
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    """For each input that has one, the value that it takes if it is not given."""
 
     def type_of(self, value: str) -> ValueType:
         return self.types.get(value, UNKNOWN)

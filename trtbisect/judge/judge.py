@@ -1,165 +1,221 @@
-"""Does a candidate's result pass? The rules are in docs/verdicts.md."""
+"""Does a result pass? One judge serves the emulator, engines and exports."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trtbisect.core.arrays import Array, Arrays, Extent, chunks, shape_text, sum_of_squares
+from trtbisect.core.arrays import Array, Arrays, Extent, relative_error, shape_text
 from trtbisect.core.precision import Precision
-from trtbisect.core.score import Score
-from trtbisect.judge.sound import is_signal, is_waveform, magnitude_spectra
-from trtbisect.judge.tensors import Target
+from trtbisect.core.score import AIM, Score
+from trtbisect.graph.flow import Flow
+from trtbisect.judge.allowances import mask_fills, padding, reruns
+from trtbisect.judge.allowances.near_ties import NearTies
+from trtbisect.judge.allowances.replay import Followable
+from trtbisect.judge.allowances.speech import Phase
+from trtbisect.judge.decisions import decisions, measured_values
+from trtbisect.judge.rules import Rules, mismatch_text
+from trtbisect.judge.tensors import JudgedTensor
+from trtbisect.system.store import Stored
 
-_UNIT_SLACK = 1e-6
 
+@dataclass(frozen=True)
+class Expected:
+    """The reference's results for one sample."""
 
-@dataclass
-class _Scale:
-    squares: float = 0.0
-    rows: int = 0
+    load: Stored
+    batch: int | None = None
+    padding: Mapping[str, Array] = field(default_factory=dict)
+    residues: Collection[str] = ()
+    """Results that are zero but for fp32's own rounding."""
 
 
 class Judge:
-    def __init__(self, targets: Sequence[Target], precision: Precision) -> None:
-        self.targets = targets
-        self._precision = precision
-        self._scales = {target.name: _Scale() for target in targets}
-
-    def learn(self, reference: Arrays, batch: int | None, residues: Collection[str] = ()) -> None:
-        """Take in one sample's reference, to find each target's own scale. A residue has none."""
-        for target in self.targets:
-            array = None if target.name in residues else reference.get(target.name)
-            if array is not None and array.dtype.kind == "f" and array.size:
-                for row in rows_of(array, target, batch):
-                    self._scales[target.name].squares += _finite_squares(row)
-                    self._scales[target.name].rows += 1
-
-    def floor(self, target: Target) -> float:
-        """The least norm that an error is measured against."""
-        scale = self._scales[target.name]
-        if target.probability or not scale.squares:
-            return 1.0
-        return min(math.sqrt(scale.squares / scale.rows), 1.0)
-
-    def score(
-        self, got: Arrays, reference: Arrays, batch: int | None, masks: Sequence[Array] = ()
-    ) -> Score:
-        """Over the targets that `got` has. `masks` mark the tokens that are not padding."""
-        return Score.worst(
-            self.score_target(target, got[target.name], reference[target.name], batch, masks)
-            for target in self.targets
-            if target.name in got
-        )
-
-    def score_target(
+    def __init__(
         self,
-        target: Target,
-        got: Array,
-        expected: Array,
-        batch: int | None,
-        masks: Sequence[Array] = (),
+        flow: Flow,
+        tensors: Sequence[JudgedTensor],
+        precision: Precision,
+        tolerance: float,
+        counts: Collection[str] = (),
+    ) -> None:
+        """`counts` are the float inputs that hold lengths or ids."""
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        self.tolerance = tolerance
+        self.measured = measured_values(flow, counts)
+        self.near_ties = NearTies(decisions(flow, self.measured), precision, tolerance)
+        self.mask_fills = mask_fills.MaskFills(flow, precision)
+        self._phase = Phase(flow, self.measured)
+        self._rules = {tensor.name: Rules(tensor) for tensor in tensors}
+
+    @property
+    def followable(self) -> list[Followable]:
+        return [self.near_ties, self._phase]
+
+    @np.errstate(all="ignore")
+    def learn(self, expected: Expected) -> None:
+        """Take in one sample's reference, to find each tensor's own scale."""
+        for name, wanted in expected.load().items():
+            tensor = self.tensors[name]
+            if wanted.dtype.kind == "f" and wanted.size:
+                self._phase.learn(tensor, _rows(wanted, tensor, expected))
+                if name not in expected.residues:
+                    holes = self._holes(tensor, wanted, expected).values()
+                    self._rules[name].learn(_comparable(wanted, holes, tensor, expected)[0])
+
+    @np.errstate(all="ignore")
+    def score(
+        self, got: Arrays, expected: Expected, others: Iterable[Arrays] | None = None
     ) -> Score:
-        if got.shape != expected.shape:
-            problem = f"shape {shape_text(got.shape)} instead of {shape_text(expected.shape)}"
-            return Score(math.inf, tensor=target.name, problem=problem)
-        if not expected.size:
-            return Score()
-        rows = list(zip(rows_of(got, target, batch), rows_of(expected, target, batch), strict=True))
-        if expected.dtype.kind != "f":
-            scores = [Score(self._discrete_error(*row)) for row in rows]
+        """Over the tensors that both sides have.
+
+        `others` are for a run that could not follow the reference's choices and noise: further
+        results of the reference, which are drawn only as far as they are needed.
+        """
+        wanted, followed = expected.load(), others is None
+        names = [name for name in wanted if name in got]
+        scores = {n: self._score(n, got[n], wanted[n], expected, followed) for n in names}
+        direct, drawn, source = dict(scores), list[Arrays](), iter(others or ())
+        while (doubtful := [name for name in names if self._is_doubtful(scores[name])]) and (
+            other := next(source, None)
+        ):
+            drawn.append(other)
+            for name in doubtful:
+                tensor, seen = self.tensors[name], [results[name] for results in drawn]
+                rest = reruns.explained(tensor, got[name], wanted[name], seen, self.tolerance)
+                allowance = reruns.RANDOM if tensor.noisy else self.near_ties.name
+                score = self._score(name, rest, wanted[name], expected, followed)
+                if score.error < scores[name].error:
+                    score = replace(score, emulated=(name,))
+                    scores[name] = score.owing_to(allowance, direct[name])
+        return Score.worst(scores.values())
+
+    def _is_doubtful(self, score: Score) -> bool:
+        tensor = self.tensors[score.tensor or ""]
+        if score.passes(self.tolerance) or score.problem in ("NaN", "infinity"):
+            return False
+        return tensor.decided or tensor.noisy
+
+    def hidden_from(self, visible: Collection[str]) -> tuple[str, ...]:
+        """The tensors that cannot be judged in full from a run that shows only these."""
+        return tuple(
+            name
+            for name, tensor in self.tensors.items()
+            if name not in visible or tensor.noisy or name in self._phase.drifting
+        )
+
+    def _holes(self, tensor: JudgedTensor, wanted: Array, expected: Expected) -> dict[str, Array]:
+        """For each allowance, the places that it takes out of the comparison."""
+        holes = {}
+        if (
+            wanted.dtype.kind == "f"
+            and (fills := self.mask_fills.places(tensor, wanted)) is not None
+        ):
+            holes[mask_fills.NAME] = fills
+        if (pads := expected.padding.get(tensor.name)) is not None:
+            holes[padding.NAME] = pads.reshape(pads.shape + (1,) * (wanted.ndim - 2))
+        return holes
+
+    def _score(
+        self, name: str, got: Array, wanted: Array, expected: Expected, followed: bool
+    ) -> Score:
+        tensor = self.tensors[name]
+        if got.size == wanted.size == 1:
+            got = got.reshape(wanted.shape)  # Engines give scalars a shape.
+        if got.shape == wanted.shape:
+            score = self._values(tensor, got, wanted, expected) if wanted.size else Score()
+        elif got.dtype.kind == "f" and (problem := _non_finite(got)) and not _non_finite(wanted):
+            score = Score.failing(problem)
         else:
-            scores = [self._float_score(target, *row) for row in rows]
-            for mask in masks if target.delivered else ():
-                if mask.shape == expected.shape[:2] and len(mask) == len(rows):
-                    scores = list(map(partial(self._with_tokens, target), scores, rows, mask))
-        return Score.worst(
-            replace(score, tensor=target.name, row=index if len(rows) > 1 else None)
-            for index, score in enumerate(scores)
-        )
+            score = Score.failing(
+                f"shape {shape_text(got.shape)} instead of {shape_text(wanted.shape)}"
+            )
+        if score.error > AIM * self.tolerance and got.dtype.kind == "f" and got.size * wanted.size:
+            ours, theirs = (_rows(side, tensor, expected) for side in (got, wanted))
+            heard = None if _non_finite(got) else self._phase.heard(tensor, ours, theirs, followed)
+            if heard and heard.error < score.error:
+                score = heard.owing_to(self._phase.name, score)
+        return replace(score, tensor=name)
 
-    def _with_tokens(
-        self, target: Target, score: Score, row: tuple[Array, Array], real: Array
-    ) -> Score:
-        """Much padding would drown an error in the few real tokens, so they are a pool too."""
-        if score.problem or real.all() or not real.any():
-            return score
-        alone = self._float_score(target, *(side[:, real] for side in row))
-        return replace(score, pool_error=max(score.pool_error, alone.row_error))
+    def _values(self, tensor: JudgedTensor, got: Array, wanted: Array, expected: Expected) -> Score:
+        holes = self._holes(tensor, wanted, expected)
+        if wanted.dtype.kind != "f":
+            strict = _exact(got, wanted, got != wanted)
+            if padding.NAME not in holes:
+                return strict
+            score = _exact(got, wanted, (got != wanted) & ~holes[padding.NAME])
+            return score.owing_to(padding.NAME, strict)
+        if mask_fills.NAME in holes:
+            holes[mask_fills.NAME] &= self.mask_fills.still_masked(got, wanted)
+        if _non_finite(got) or _non_finite(wanted):
+            # A NaN or an infinity of the reference's is there on purpose, and must stay.
+            same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+            same |= (
+                np.isinf(wanted)
+                & self.mask_fills.still_masked(got, wanted)
+                & (not tensor.delivered)
+            )
+            rest = ~(same | holes.get(mask_fills.NAME, False))
+            if problem := _non_finite(got[rest]):
+                return Score.failing(problem)
+            if (lost := rest & ~np.isfinite(wanted)).any():
+                return _exact(got, wanted, lost)
+        theirs, offset = _comparable(wanted, holes.values(), tensor, expected)
+        ours = _rows(got if offset is None else got - offset, tensor, expected)
+        score = self._rules[tensor.name].score(ours, theirs, tensor.name in expected.residues)
+        for allowance in holes:
+            others = [places for name, places in holes.items() if name != allowance]
+            theirs, _ = _comparable(wanted, others, replace(tensor, ranked_along=None), expected)
+            errors = map(relative_error, got.reshape(theirs.shape), theirs)
+            score = score.owing_to(allowance, Score(max(errors)))
+        return score
 
-    def _discrete_error(self, got: Array, expected: Array) -> float:
-        if expected.dtype.kind not in "iu":
-            return float(np.mean(got != expected))
-        got, expected = got.astype(np.float64), expected.astype(np.float64)
-        # These are positions or ids, for which a near miss is as wrong as any other.
-        lost = (got != expected) & (np.abs(expected) > Precision.FP16.last_exact_integer)
-        return max(_error(got, expected, 1.0), float(np.mean(lost)))
-
-    def _float_score(self, target: Target, got: Array, expected: Array) -> Score:
-        extent, wanted = Extent.of(got), Extent.of(expected)
-        masked = not target.delivered and wanted.low < -self._precision.limit / 4
-        if masked or wanted.has_nan or wanted.has_inf:
-            # Masked scores only have to stay out of the running.
-            cutoff = -self._precision.limit / 4 if masked else -math.inf
-            agreed = np.isnan(expected) | (got == expected) | (np.maximum(got, expected) < cutoff)
-            agreed &= ~(np.abs(expected) < abs(cutoff))
-            got, expected = np.where(agreed, 0, got), np.where(agreed, 0, expected)
-            extent = Extent.of(got) | Extent.of(expected)
-        if extent.has_nan or extent.has_inf:
-            return Score(math.inf, problem="NaN" if extent.has_nan else "infinity")
-        floor = self.floor(target)
-        if target.ranked_along is not None and expected.ndim:
-            centre = expected.mean(target.ranked_along, keepdims=True)
-            if expected.shape[target.ranked_along] > 1:
-                return Score(_error(got - centre, expected - centre, floor))
-        if target.noisy and target.delivered and is_waveform(expected):
-            spectra = magnitude_spectra(got), magnitude_spectra(expected)
-            return Score(min(_error(got, expected, floor), _error(*spectra, floor)))
-        pools = _pools(expected) if target.delivered or target.probability else ()
-        return Score(
-            _error(got, expected, floor),
-            max((_error(got[pool], expected[pool], floor) for pool in pools), default=0.0),
-        )
-
-
-def rows_of(array: Array, target: Target, batch: int | None) -> list[Array]:
-    """Each row keeps the batch axis, so that axes are numbered as in the graph."""
-    if (
-        target.may_be_batched
-        and array.ndim
-        and array.shape[0] == batch
-        and target.ranked_along != 0
-    ):
-        return [array[index : index + 1] for index in range(len(array))]
-    return [array]
+    @np.errstate(all="ignore")
+    def moved_score(self, results: Sequence[Arrays], pair: Sequence[Expected]) -> Score:
+        """The first row of one sample is the last row of the other, among other neighbours."""
+        wanted, threshold = [expected.load() for expected in pair], AIM * self.tolerance
+        steady = self.tensors.keys() - set(self.hidden_from(results[0]))
+        for name in sorted(steady & wanted[0].keys()):
+            tensor, array = self.tensors[name], wanted[0][name]
+            if tensor.decided or array.dtype.kind != "f" or not array.size:
+                continue
+            if len(_rows(array, tensor, pair[0])) > 1:
+                in_reference, in_engine = (
+                    self._rules[name].score(second[name][-1:], first[name][:1]).row_error
+                    for first, second in (wanted, results)
+                )
+                if in_reference < threshold / 100 and threshold < in_engine < math.inf:
+                    problem = f"a row changes by {in_engine:.0%} with its place or neighbours"
+                    return Score.failing(problem, name)
+        return Score()
 
 
-def is_vocoded(array: Array, target: Target, batch: int | None) -> bool:
-    """Sound made from an oscillator, whose phase nobody can hear."""
-    return target.drifting and all(map(is_signal, rows_of(array, target, batch)))
+def _non_finite(array: Array) -> str | None:
+    extent = Extent.of(array)
+    return "NaN" if extent.has_nan else "infinity" if extent.has_inf else None
 
 
-def _finite_squares(array: Array) -> float:
-    with np.errstate(all="ignore"):
-        total = sum(sum_of_squares(part) for (part,) in chunks(array))
-        return total if math.isfinite(total) else sum_of_squares(array[np.isfinite(array)])
+def _exact(got: Array, wanted: Array, wrong: Array) -> Score:
+    return Score.failing(mismatch_text(got, wanted, wrong)) if wrong.any() else Score()
 
 
-def _error(got: Array, expected: Array, floor: float) -> float:
-    with np.errstate(all="ignore"):
-        parts = chunks(got, expected)
-        error = sum(sum_of_squares(np.subtract(*pair, dtype=np.float64)) for pair in parts)
-    return math.sqrt(error) / max(math.sqrt(_finite_squares(expected)), floor)
+def _rows(array: Array, tensor: JudgedTensor, expected: Expected) -> Array:
+    """With the batch along axis 0, which is added if the tensor has none."""
+    batched = tensor.may_be_batched and array.shape[:1] == (expected.batch,)
+    ranked_across = tensor.ranked_along in (0, -array.ndim)
+    return array if batched and not ranked_across else array[None]
 
 
-def _pools(expected: Array) -> Iterator[tuple[slice | Array, ...]]:
-    """For each axis, an index of the slices that lie wholly in 0..1, unless that is all or none."""
-    inside = (expected >= -_UNIT_SLACK) & (expected <= 1 + _UNIT_SLACK)
-    if inside.all() or not inside.any():
-        return
-    for axis, size in enumerate(expected.shape):
-        others = tuple(other for other in range(expected.ndim) if other != axis)
-        if size > 1 and (whole := np.asarray(inside.all(others))).any():
-            yield (*[slice(None)] * axis, whole)
+def _comparable(
+    wanted: Array, holes: Iterable[Array], tensor: JudgedTensor, expected: Expected
+) -> tuple[Array, Array | None]:
+    """As rows, with NaN in the holes. A ranking's feed loses its offset, which is returned too."""
+    for places in (*holes, *([np.isinf(wanted)] if Extent.of(wanted).has_inf else [])):
+        wanted = np.where(places, np.nan, wanted)
+    axis, offset = tensor.ranked_along, None
+    if axis is not None and wanted.ndim and wanted.shape[axis] > 1:
+        count = np.sum(~np.isnan(wanted), axis, keepdims=True, dtype=wanted.dtype)
+        offset = np.nansum(wanted, axis, keepdims=True) / count
+        wanted = wanted - offset
+    return _rows(wanted, tensor, expected), offset

@@ -9,6 +9,7 @@ from trtbisect.graph.model import Node
 
 # A few steps of fp32, below which the reference has no digit of its own left.
 _FP32_NOISE = 1e-6
+# The root of such a residue is larger, but no more than this.
 _SMALL = 1e-2
 _SUMS = frozenset({"Add", "Sub", "Sum", "Mean"})
 _REDUCING_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool"})

@@ -1,12 +1,12 @@
-"""The tensors that are judged: the outputs, and what feeds a selection or a plugin."""
+"""The tensors that are judged: the outputs, and what feeds a decision or a plugin."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow
+from trtbisect.graph.flow import Flow, reads_values
 from trtbisect.graph.model import Node
-from trtbisect.runtime.ties import ranking_axis
+from trtbisect.judge.decisions import decisions, holding_counts, measured_values, ranking_axis
 
 _RESHAPING = ops.LAYOUT - {"Gather", "Slice", "Split"}
 _SQUASHING = frozenset({"Sigmoid", "Softmax", "HardSigmoid"})
@@ -17,85 +17,95 @@ _KEEPS_PROBABILITIES = ops.COPYING | {
 
 
 @dataclass(frozen=True)
-class Target:
+class JudgedTensor:
     name: str
-    delivered: bool
+    delivered: bool = True
     """An output or a plugin's input, whose values themselves leave the analysed graph."""
-    selected: bool
-    """It follows a selection, so near-ties may reorder it."""
-    probability: bool
-    may_be_batched: bool
+    may_be_batched: bool = True
     ranked_along: int | None = None
     """The axis along which a ranking reads it. Only differences along that axis matter."""
+    may_be_empty: bool = False
+    """A probability map, which may hold nothing but values near zero."""
+    has_probabilities: bool = False
+    has_counts: bool = False
+    """Some part of it is exact arithmetic on ids, lengths or decisions."""
+    decided: bool = False
+    """It follows a decision, so a near tie may change it."""
+    selected: bool = False
+    """A near tie may also reorder it, or change its shape."""
     noisy: bool = False
-    drifting: bool = False
 
 
-def find_targets(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> list[Target]:
+def judged_tensors(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) -> list[JudgedTensor]:
     model = flow.model
     made = {name for node in runnable for name in node.outputs}
     beyond = [node for node in model.graph.nodes if made.isdisjoint(node.outputs)]
     delivered = [*model.graph.outputs, *(name for node in beyond for name in node.needs())]
-    selections = _selections(flow)
-    selected = selected_values(flow)
+    measured = measured_values(flow)
+    choices = decisions(flow, measured).values()
+    decided = _following(flow, choices)
+    selected = selected_values(flow, choices)
+    # An inner gate is judged by the layers after it. A last one, or a selection, shows too little.
+    last = flow.upstream(delivered, lambda node: node.op not in ops.MATRIX)
     opaque = selected | {name for name in made if model.type_of(name).container}
     feeding = [
         name
         for node in runnable
-        if not opaque.isdisjoint(node.outputs)
-        for name in _data_behind(node, flow)
-        if model.is_float(name) and name in flow.varying and name not in opaque
+        if reads_values(node) and not opaque.isdisjoint(node.outputs)
+        for name in node.needs()
+        if name not in opaque
     ]
-    # A rounding may follow the reference by a whole step, so its input counts wherever it stands.
-    feeding += [node.inputs[0] for node in runnable if node.name in flow.length_roundings]
-    axes = {node.inputs[0]: ranking_axis(node) for node in selections if node.op in ops.BY_SCORE}
+    feeding += [name for node in choices if node.outputs[-1] in last for name in node.inputs[:2]]
+    feeding += [flow.nodes[name].inputs[0] for name in flow.in_order(flow.length_roundings)]
+    feeding = [name for name in feeding if model.is_float(name) and name in flow.varying]
+    axes = {node.inputs[0]: ranking_axis(node) for node in choices if node.op in ops.BY_SCORE}
+    counts = holding_counts(flow, measured)
     probabilities = _probabilities(flow)
+    # A whole Softmax sums to one, so however small its values are, it is never near-empty.
+    distributions = flow.downstream(
+        (node.outputs[0] for node in flow.nodes.values() if node.op == "Softmax"),
+        lambda node: node.op in _RESHAPING,
+    )
 
-    def target(name: str) -> Target:
+    def describe(name: str) -> JudgedTensor:
         shape = model.type_of(name).shape
-        inferred_fixed = bool(shape and isinstance(shape[0], int) and shape[0] != 1)
-        return Target(
+        fixed_rows = bool(shape and isinstance(shape[0], int) and shape[0] != 1)
+        copied = flow.upstream(
+            [name], lambda n: n.op in ops.COPYING and model.is_float(n.outputs[0])
+        )
+        return JudgedTensor(
             name,
             name in delivered,
-            name in selected,
-            name in probabilities,
-            not (dynamic_batch and inferred_fixed),
+            not (dynamic_batch and fixed_rows),
             None if name in delivered else axes.get(name),
-            name in flow.noisy,
-            name in flow.drifting,
+            may_be_empty=name in probabilities and name not in distributions,
+            has_probabilities=not probabilities.isdisjoint(copied),
+            has_counts=name in counts,
+            decided=name in decided,
+            selected=name in selected,
+            noisy=name in flow.noisy,
         )
 
     names = dict.fromkeys([*delivered, *feeding])
-    return [target(name) for name in names if name in made and not model.type_of(name).container]
+    return [describe(name) for name in names if name in made and not model.type_of(name).container]
 
 
-def selected_values(flow: Flow) -> set[str]:
-    """Values that follow a selection."""
-    results = (name for node in _selections(flow) for name in node.outputs)
-    return flow.downstream(results, lambda node: True)
+def _following(flow: Flow, choices: Iterable[Node]) -> set[str]:
+    return flow.downstream((node.outputs[-1] for node in choices), lambda node: True)
 
 
-def _selections(flow: Flow) -> list[Node]:
-    """Rankings and filters that are driven by computed floats, rather than by ids or shapes."""
-    return [
-        node
+def selected_values(flow: Flow, choices: Iterable[Node]) -> set[str]:
+    """Values that follow a ranking, a filter or a length that depends on a decision."""
+    decided = _following(flow, choices)
+    results = (
+        name
         for node in flow.nodes.values()
         if node.op in ops.RANKINGS | ops.FILTERS or node.name in flow.length_roundings
-        if not flow.driven.isdisjoint(node.inputs)
-    ]
-
-
-def _data_behind(node: Node, flow: Flow) -> list[str]:
-    """What a node reads and, behind a filter's condition, the scores that were compared."""
-    if node.op in ops.SHAPE_READERS:
-        return []
-    if node.op not in ops.FILTERS:
-        return node.needs()
-    behind = flow.upstream(
-        node.inputs,
-        lambda n: n.op not in ops.SHAPE_READERS and not flow.model.is_float(n.outputs[0]),
+        if not decided.isdisjoint(node.outputs)
+        or (node.op in ops.FILTERS and flow.model.is_float(node.inputs[-1]))
+        for name in node.outputs
     )
-    return sorted(behind)
+    return flow.downstream(results, lambda node: True)
 
 
 def _probabilities(flow: Flow) -> set[str]:
@@ -119,6 +129,4 @@ def _probabilities(flow: Flow) -> set[str]:
                 found.update(outer for outer, inner in results if inner in found)
 
     visit(model.graph.nodes)
-    # A whole Softmax sums to one, so however small its values are, it is never near-empty.
-    distributions = (node.outputs[0] for node in flow.nodes.values() if node.op == "Softmax")
-    return found - flow.downstream(distributions, lambda node: node.op in _RESHAPING)
+    return found

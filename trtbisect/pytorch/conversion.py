@@ -119,17 +119,17 @@ class Conversion:
         near_tie = False
         others = [case for case in cases if case is not traced]
         for case in (traced, *self._fresh_values(traced, prover), *others):
-            verdict = prover.check(case.feeds, case.expected)
-            if verdict.problem:
+            score = prover.check(case.feeds, case.expected)
+            if score.problem:
                 source = frozen[0] if frozen else None
-                raise _Failed(_mismatch(verdict.problem, case, traced, source))
+                raise _Failed(_mismatch(score.problem, case, traced, source))
             shapes = trtexec_shapes(case.point)
-            errors[shapes] = max(errors.get(shapes, 0.0), verdict.error)
-            near_tie |= verdict.near_tie
+            errors[shapes] = max(errors.get(shapes, 0.0), score.error)
+            near_tie |= bool(score.emulated)
         if near_tie:
             self._outcome.notes.append(
-                "Outputs that follow a TopK, ArgMax or NMS differ from torch's, as they do when "
-                "scores tie, so their values are not proved."
+                "Some outputs differ from torch's where scores tie, as before a TopK, ArgMax or "
+                "NMS, so those values are not proved."
             )
         inputs = {
             n: f"{spec.dtype} [{', '.join(map(str, spec.shape or ()))}]"

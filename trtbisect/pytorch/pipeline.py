@@ -13,6 +13,7 @@ import torch
 from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
+from trtbisect.core.progress import Progress
 from trtbisect.diagnose.source_map import with_sources
 from trtbisect.pytorch import behaviour, structure
 from trtbisect.pytorch.axes import Layout, lay_out
@@ -135,9 +136,9 @@ class _Pipeline:
         if attempt.export is None:
             return []
         prepared = PreparedModel.load(attempt.export.path, options.precision)
-        reference = Reference(prepared, self._store, options.headroom, options.timeout)
-        reference.run(Sample.keep(label, values, prepared.inputs, self._store))
-        return with_sources(list(reference.survey.non_finite.findings), prepared.flow)
+        sample = Sample.keep(label, values, prepared.inputs, self._store)
+        reference = Reference(prepared, [sample], options, self._store, Progress())
+        return with_sources(reference.faults, prepared.flow)
 
     def _offer_examples(self, feeds: Feeds, layout: Layout) -> None:
         """One sample for each shape that differs in more than the batch size."""

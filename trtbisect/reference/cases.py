@@ -1,88 +1,99 @@
 """Run the reference on every sample, and keep what candidates are compared with."""
 
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trtbisect.backends.protocol import Job
-from trtbisect.core.arrays import Array
 from trtbisect.core.errors import InputError
+from trtbisect.core.findings import Finding
+from trtbisect.core.options import Options
+from trtbisect.core.plan import Pins
 from trtbisect.core.progress import Progress
-from trtbisect.judge.judge import Judge, is_vocoded
+from trtbisect.judge.allowances.padding import Padding
+from trtbisect.judge.judge import Expected, Judge
 from trtbisect.judge.residue import is_residue
-from trtbisect.reference.evidence import Evidence
-from trtbisect.reference.overflow import overflow_evidence
+from trtbisect.reference.evidence import one_per_origin
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.reference.shape_faults import check_batch_survives, explain_failure
 from trtbisect.reference.survey import Survey
+from trtbisect.reference.upgrade_check import check_upgrade
 from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.ties import phases
-from trtbisect.samples.roles import holds_flags
+from trtbisect.runtime.walk import Executor
 from trtbisect.samples.sample import Sample
 from trtbisect.system.store import ArrayStore, Stored
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A sample with its expected results."""
+    """A sample with all that is needed to judge a run on it."""
 
     sample: Sample
-    expected: Stored
     job: Job
-    masks: Sequence[Array] = ()
-    """Batch by tokens, for each mask among the inputs that has some padding."""
-    residues: Collection[str] = ()
-    """Results that are zero but for fp32's own rounding."""
+    judge: Judge
+    expected: Expected
+    choices: Stored
+    damage: Mapping[Pins, str]
+    """What overflows or vanishes on this sample, by the pins that prevent it."""
 
 
 class Reference:
     def __init__(
-        self, prepared: PreparedModel, store: ArrayStore, headroom: float, timeout: float
+        self,
+        prepared: PreparedModel,
+        samples: Sequence[Sample],
+        options: Options,
+        store: ArrayStore,
+        progress: Progress,
     ) -> None:
         self._prepared = prepared
         self._store = store
-        self.survey = Survey(prepared, headroom, timeout)
-        self.judge = Judge(prepared.targets, prepared.precision)
-        self.cases: list[Case] = []
-        self._masks = [
-            name
-            for name, spec in prepared.inputs.items()
-            if len(spec.shape or ()) == 2 and holds_flags(spec)
-        ]
-
-    def add(self, samples: Sequence[Sample], progress: Progress) -> None:
-        self.cases += map(self.run, progress.each("Running the fp32 reference", samples))
+        counts = [name for name in prepared.inputs if _holds_counts(name, samples)]
+        self.judge = Judge(
+            prepared.flow, prepared.judged, prepared.precision, options.tolerance, counts
+        )
+        self.survey = Survey(prepared, self.judge, options.headroom, options.timeout)
+        self._padding = Padding(prepared.inputs, Executor(prepared.analysed, options.timeout).walk)
+        by_size = sorted(samples, key=lambda sample: sample.size)
+        self.cases = list(map(self.run, progress.each("Running the fp32 reference", by_size)))
+        check_upgrade(prepared, self.judge, self.cases[0].job, self.cases[0].expected)
 
     def run(self, sample: Sample) -> Case:
         seed = zlib.crc32(ascii(sample.label).encode())
-        feeds = sample.load()
+        feeds, survey = sample.load(), self.survey
         try:
-            surveyed = self.survey.run(feeds, sample.label, seed)
+            results = survey.run(feeds, sample.label, seed)
         except KernelError as error:
             raise explain_failure(error, sample, self._prepared) from error
         except MemoryError as error:
             raise InputError(
                 f"Memory ran out on {sample.label}. Use a smaller profile or sample."
             ) from error
-        check_batch_survives(surveyed.results, sample, self._prepared)
-        flow, extents = self._prepared.flow, self.survey.extents
-        residues = [name for name in surveyed.results if is_residue(name, flow, extents)]
-        self.judge.learn(surveyed.results, sample.batch, residues)
-        phase_matters = any(
-            not is_vocoded(surveyed.results[target.name], target, sample.batch)
-            for target in self._prepared.targets
-            if target.drifting and target.delivered
+        check_batch_survives(results, sample, self._prepared)
+        expected = Expected(
+            self._store.keep(results),
+            sample.batch,
+            self._padding.places(feeds, results),
+            [name for name in results if is_residue(name, self._prepared.flow, survey.extents)],
         )
-        unwanted = phases(surveyed.choices) if phase_matters else {}
-        choices = {key: array for key, array in surveyed.choices.items() if key not in unwanted}
-        stored = self._store.keep(choices) if choices else None
-        job = Job(sample.load, seed, surveyed.iterations, stored)
-        masks = [feeds[name] != 0 for name in self._masks if not feeds[name].all()]
-        return Case(sample, self._store.keep(surveyed.results), job, masks, residues)
+        self.judge.learn(expected)
+        job, choices = Job(sample.load, seed, survey.iterations), survey.replay.choices
+        return Case(sample, job, self.judge, expected, self._store.keep(choices), survey.damage())
 
-    def overflows(self) -> list[Evidence]:
-        prepared, survey = self._prepared, self.survey
-        return overflow_evidence(survey.headroom, survey.extents, prepared.flow, prepared.converter)
+    @cached_property
+    def faults(self) -> list[Finding]:
+        """Why the model is wrong even in fp32."""
+        return one_per_origin(self.survey.non_finite.findings, self._prepared.flow)
+
+    @cached_property
+    def absorbed(self) -> set[str]:
+        """Tensors whose overflow does no harm, as a mask's."""
+        watch = self.survey.headroom
+        harmful = self._prepared.flow.downstream(
+            watch.hazards, lambda node: not watch.shadowed.isdisjoint(node.outputs)
+        )
+        return watch.shadowed - harmful
 
     @property
     def seconds_per_case(self) -> float:
@@ -90,3 +101,13 @@ class Reference:
         survey = self.survey
         total = 5e-5 * survey.steps + 4e-9 * survey.elements + 3e-11 * sum(survey.flops.values())
         return total / len(self.cases)
+
+
+def _holds_counts(name: str, samples: Sequence[Sample]) -> bool:
+    """Whole numbers in a list or a table are lengths, ids or flags. In a picture they are not."""
+    return all(
+        len(sample.shapes[name]) <= 2
+        and (array := sample.load()[name]).dtype.kind == "f"
+        and bool((array == array.round()).all())
+        for sample in samples
+    )

@@ -17,6 +17,8 @@ class Evidence:
     finding: Finding | None = None
     effect: float = 1.0
     """The error, up to 1, that comes of leaving these nodes in 16 bits."""
+    cause: Cause = Cause.OVERFLOW
+    """Of pins that have no finding, since they only pass the damage on."""
 
 
 def all_pins(evidence: Iterable[Evidence]) -> Pins:

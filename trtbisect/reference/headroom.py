@@ -7,7 +7,7 @@ numbers, every hot tensor on its trail must stay in fp32. All of this happens on
 own values, so one fault cannot hide another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,9 +23,11 @@ from trtbisect.runtime.kernels import KernelError, Kernels
 
 NEAR, BEYOND = 1, 2
 
-# A wrong value this large, with the right sign, may still be absorbed further on.
+# A wrong value this large, with the right sign, may still be absorbed further on: a Softmax, a
+# Sigmoid or a Tanh is saturated well before it.
 _SATURATED_FROM = 256
-# Differences below this share of a tensor's peak are absorbed, unless they soon grow.
+# Differences below this share of a tensor's peak are under an fp16 step, and are absorbed unless
+# they grow within the few nodes that a spelled-out norm has.
 _NEGLIGIBLE = 1e-4
 _GRACE_NODES = 6
 
@@ -59,6 +61,8 @@ class Watched:
     array: Any
     extent: Extent | None = None
     shadow: Shadow | None = None
+    losses: Mapping[str, Any] = field(default_factory=dict)
+    """What it becomes if an earlier tensor vanishes, by that tensor's name."""
 
 
 @dataclass
@@ -82,6 +86,9 @@ class HeadroomWatch:
         self.rises: dict[str, int] = {}
         """Tensors that got NEAR or BEYOND the limit when their node's inputs had not."""
         self.shadowed: set[str] = set()
+        self.harmful: set[str] = set()
+        """The hazards of the current run."""
+        self._discardable = _discardable(flow)
 
     def level(self, extent: Extent | None) -> int:
         peak = extent.peak if extent else 0
@@ -109,9 +116,12 @@ class HeadroomWatch:
                     fill = node.op == "ConstantOfShape"
                     output.shadow = self.seed(name, output.array, output.extent, fill)
 
-    def deliver(self, name: str, value: Watched) -> None:
-        """The value leaves the graph, so nothing is left to absorb its shadow."""
+    def deliver(self, name: str, value: Watched, fills: Array | None) -> None:
+        """The value leaves the graph, so only a mask's `fills` are left to absorb its shadow."""
         shadow = value.shadow
+        only_fills = fills is not None and not self.level(Extent.of(value.array[~fills]))
+        if shadow and shadow.from_constant and only_fills:
+            return
         if shadow and not shadow.quiet_for and (shadow.array is not None or shadow.drifts):
             trail = _Trail([(name, None)] * shadow.hot, [shadow.trail] if shadow.trail else [])
             self._condemn(trail, None, "", shadow.from_constant)
@@ -154,7 +164,7 @@ class HeadroomWatch:
         try:
             results = self._run(node, inputs, shadows, worst_case)
             differences = [
-                self._difference(output, result)
+                self._difference(output, result, node.outputs[0] in self._discardable)
                 for output, result in zip(outputs, results or [None] * len(outputs), strict=True)
             ]
         except (_Harm, KernelError) as harm:
@@ -190,7 +200,9 @@ class HeadroomWatch:
                 arrays[index], changed = _infinite_past(arrays[index], self._hot), True
         return self._kernels.run(node, arrays) if changed and not node.is_random else None
 
-    def _difference(self, output: Watched, result: Any) -> tuple[Array | None, bool]:
+    def _difference(
+        self, output: Watched, result: Any, discardable: bool
+    ) -> tuple[Array | None, bool]:
         """The output's shadow, or None if it agrees; and whether any difference is negligible."""
         reference = output.array
         if output.extent is None:
@@ -214,7 +226,7 @@ class HeadroomWatch:
             return (result if (excess > 0).any() else None), True
         got, wanted = got[wrong], wanted[wrong]
         harmful = got[~(got * np.sign(wanted) >= _SATURATED_FROM)]
-        if harmful.size:
+        if harmful.size and not discardable:
             nan, zeros = np.isnan(harmful).any(), not harmful.any()
             raise _Harm("NaN" if nan else "zeros" if zeros else "wrong values")
         return result, False
@@ -228,11 +240,31 @@ class HeadroomWatch:
                 pending += trail.earlier
                 for name, reader in trail.edges:
                     hazard = self.hazards.setdefault(name, Hazard(victim, effect, from_constant))
+                    self.harmful.add(name)
                     hazard.readers.update([reader] if reader else [])
 
 
 class _Harm(Exception):
     """Its text says what the node returns."""
+
+
+def _discardable(flow: Flow) -> set[str]:
+    """Values that lead only to a branch of a Where, which may drop whatever is wrong in them."""
+    found: set[str] = set()
+    for node in reversed(flow.nodes.values()):
+        users = flow.consumers(name := node.outputs[0])
+        passed_on = (
+            user.op == "Where" or (user.op not in ops.MATRIX and user.outputs[0] in found)
+            for user in users
+        )
+        if (
+            users
+            and flow.model.is_float(name)
+            and name not in flow.model.graph.outputs
+            and all(passed_on)
+        ):
+            found.add(name)
+    return found
 
 
 def _infinite_past(array: Array, bound: float) -> Array:

@@ -15,6 +15,7 @@ from trtbisect.reference.headroom import Watched
 
 # These are routinely given infinity, or NaN as a filler, on purpose.
 _TAKES_SENTINELS = ops.COPYING | ops.COMPARISONS | {"Clip", "IsNaN", "IsInf", "Shape", "Size"}
+_PLACES_FILLERS = _TAKES_SENTINELS - {"Gather", "Transpose"}
 
 
 class NonFiniteWatch:
@@ -23,6 +24,8 @@ class NonFiniteWatch:
         self._origins: dict[str, Finding] = {}
         self._tainted: dict[str, set[str]] = {}
         self._harmful: set[str] = set()
+        self._fillers: set[str] = set()
+        """Origins that look deliberate, as long as no matrix product takes them in."""
         self.sample = ""
 
     @property
@@ -41,6 +44,10 @@ class NonFiniteWatch:
                 origins |= self._tainted.get(name, set())
             elif self._blame_source(node, name, value):
                 origins.add(node.name)
+        if node.op in ops.MATRIX:
+            self._fillers -= origins
+        elif any(_has_nan(output) for output in outputs) and not any(map(_has_nan, inputs)):
+            self._fillers -= origins  # As inf - inf does.
         for name, output in zip(node.outputs, outputs, strict=True):
             self._tainted.pop(name, None)
             if (extent := output.extent) and _is_bad(extent):
@@ -50,12 +57,14 @@ class NonFiniteWatch:
                     origins = {node.name}
                 self._tainted[name] = origins
 
-    def reaches_result(self, name: str) -> None:
-        self._harmful |= self._tainted.get(name, set())
+    def reaches_result(self, name: str, value: Watched, delivered: bool) -> None:
+        """A decision takes an infinity as well as any other value."""
+        if delivered or _has_nan(value):
+            self._harmful |= self._tainted.get(name, set()) - self._fillers
 
     def _blame_source(self, node: Node, name: str, value: Watched) -> bool:
         """False for an infinity that is there by design."""
-        array, has_nan = value.array, bool(value.extent and value.extent.has_nan)
+        array, has_nan = value.array, _has_nan(value)
         additive_mask = node.op in ("Add", "Sub") and not np.isposinf(array).any()
         if not has_nan and (additive_mask or node.op in _TAKES_SENTINELS):
             return False
@@ -64,7 +73,10 @@ class NonFiniteWatch:
         if name in self._flow.model.constants:
             cause, fix = Cause.NAN_WEIGHT, "Check the checkpoint that the model was exported from"
             text = f"{node.op} reads the weight {name!r}, which has {what}"
-            deliberate = array.size == 1
+            rest = array[np.isfinite(array)]
+            is_mask = np.isin(rest, (0, 1)).all() and node.op not in ops.MATRIX
+            deliberate = is_mask or node.op in _PLACES_FILLERS or not has_nan
+            self._fillers.update([node.name] * bool(deliberate))
         else:
             cause, fix = Cause.NAN_INPUT, "Check the preprocessing"
             text = f"{node.op} reads the input {name!r}, which has {what} in {self.sample}"
@@ -97,6 +109,10 @@ class NonFiniteWatch:
     @cached_property
     def _body(self) -> set[str]:
         return self._flow.upstream(n for layer in self._flow.learned_layers for n in layer.outputs)
+
+
+def _has_nan(value: Watched | None) -> bool:
+    return bool(value and value.extent and value.extent.has_nan)
 
 
 def _is_bad(extent: Extent | None) -> bool:

@@ -12,6 +12,7 @@ from trtbisect.graph.passes.convert import Converter
 from trtbisect.reference.evidence import Evidence, blame, pins_around
 from trtbisect.reference.headroom import BEYOND, HeadroomWatch
 
+# Only names the cause. No score is this low unless a mask made it so.
 _MASK_FROM = -1000
 
 

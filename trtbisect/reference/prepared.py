@@ -14,14 +14,15 @@ from trtbisect.core.precision import Precision
 from trtbisect.core.rounding import DTYPES, PRECISIONS
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
-from trtbisect.graph.infer import upgraded, with_inferred_types
+from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.lowering import find_lowering, quantized_nodes
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.passes.normalize import normalized, without_dead_nodes
+from trtbisect.graph.passes.upgrade import upgraded
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.graph.weights import check_supported
-from trtbisect.judge.tensors import find_targets
+from trtbisect.judge.tensors import judged_tensors
 from trtbisect.runtime.support import runnable_nodes, with_runtime_types
 from trtbisect.samples.inputs import describe_inputs
 
@@ -56,6 +57,8 @@ class PreparedModel:
         self.declared_outputs = {name: original.type_of(name) for name in original.graph.outputs}
         for name in original.constants:
             check_supported(original.types[name].dtype, name)
+        self.before_upgrade: Model | None = None
+        """The graph in the user's own opset, if that had to be raised."""
         original = typed(self._with_usable_opset(original))
         for name, kind in original.types.items():
             if kind.dtype:
@@ -66,11 +69,11 @@ class PreparedModel:
 
         runnable = runnable_nodes(self.model, lacking)
         dynamic_batch = all(spec.fixed_batch is None for spec in self.inputs.values())
-        self.targets = find_targets(self.flow, runnable, dynamic_batch)
-        results = tuple(target.name for target in self.targets)
+        self.judged = judged_tensors(self.flow, runnable, dynamic_batch)
+        results = tuple(tensor.name for tensor in self.judged)
         graph = without_dead_nodes(replace(self.model.graph, nodes=runnable, outputs=results))
         self.analysed = replace(self.model, graph=graph)
-        """The part that onnxruntime can run, with the targets as its outputs."""
+        """The part that onnxruntime can run, with the judged tensors as its outputs."""
         self.unchecked = self.flow.in_order(self.flow.nodes.keys() - {n.name for n in graph.walk()})
 
         io_types = {
@@ -105,15 +108,18 @@ class PreparedModel:
         else:
             return model
         self.notes.append(f"{reason}, so the mixed model has opset {target} rather than {opset}.")
-        return upgraded(typed(model), target, reason)
+        model = typed(model)
+        if opset >= _OLDEST_RUNNABLE_OPSET:
+            self.before_upgrade = normalized(model)
+        return upgraded(model, target, reason)
 
     def _check_analysable(self, lacking: list[Node]) -> None:
         if not lacking:
-            if not self.targets:
+            if not self.judged:
                 raise InputError("The model computes nothing, so there is nothing to check.")
             return
         first = f"{lacking[0].op} (node {lacking[0].name!r})"
-        if not any(target.name in self.flow.varying for target in self.targets):
+        if not any(tensor.name in self.flow.varying for tensor in self.judged):
             raise InputError(
                 f"onnxruntime has no operator {first}, and there is nothing to analyse before it. "
                 "Export the model with standard operators in its place."

@@ -1,51 +1,75 @@
 """The fp32 reference run, which takes the statistics of each tensor as it is made."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from trtbisect.core.arrays import Array, Arrays, Extent, is_fp32
+from trtbisect.core.plan import Pins
 from trtbisect.graph import ops
 from trtbisect.graph.model import Node
+from trtbisect.judge.allowances.replay import Replay
+from trtbisect.judge.judge import Judge
+from trtbisect.reference.counting import counting_evidence
+from trtbisect.reference.evidence import Evidence, pins_around
 from trtbisect.reference.headroom import HeadroomWatch, Watched
 from trtbisect.reference.nonfinite import NonFiniteWatch
+from trtbisect.reference.overflow import overflow_evidence
 from trtbisect.reference.prepared import PreparedModel
-from trtbisect.runtime.ties import DECISIONS, Choices
+from trtbisect.reference.underflow import UnderflowWatch
 from trtbisect.runtime.walk import Walker
-
-
-@dataclass(frozen=True)
-class Surveyed:
-    results: Arrays
-    choices: Arrays
-    iterations: int
 
 
 class Survey(Walker[Watched]):
     """What it learns adds up over all the samples that it runs."""
 
-    def __init__(self, prepared: PreparedModel, headroom: float, timeout: float) -> None:
+    def __init__(
+        self, prepared: PreparedModel, judge: Judge, headroom: float, timeout: float
+    ) -> None:
         super().__init__(prepared.analysed, timeout)
         self._prepared = prepared
-        self._choices = Choices()
+        self._judge = judge
+        self._beyond: set[str] = set()
+        self.replay = Replay(())
         self.extents: dict[str, Extent] = {}
         self.headroom = HeadroomWatch(prepared.flow, prepared.converter, self.kernels, headroom)
+        self.underflow = UnderflowWatch(prepared.flow, prepared.converter, self.kernels)
         self.non_finite = NonFiniteWatch(prepared.flow)
         self.steps = 0
         self.elements = 0
         self.flops: dict[str, int] = {}
         """For each matrix node, summed over the samples."""
 
-    def run(self, feeds: Arrays, label: str, seed: int) -> Surveyed:
-        self._choices = Choices()
+    def run(self, feeds: Arrays, label: str, seed: int) -> Arrays:
+        self.replay = Replay(self._judge.followable)
+        for of_one_run in (self._beyond, self.headroom.harmful, self.underflow.harmful):
+            of_one_run.clear()
         self.non_finite.sample = label
         values = self.walk(feeds, seed)
-        for target in self._prepared.targets:
-            self.non_finite.reaches_result(target.name)
-            if target.delivered:
-                self.headroom.deliver(target.name, values[target.name])
-        results = {name: value.array for name, value in values.items()}
-        return Surveyed(results, self._choices.arrays, self.iterations)
+        for tensor in self._prepared.judged:
+            value = values[tensor.name]
+            self.non_finite.reaches_result(tensor.name, value, tensor.delivered)
+            if tensor.delivered:
+                self.underflow.deliver(value)
+            if tensor.delivered and value.shadow:
+                fills = self._judge.mask_fills.places(tensor, value.array)
+                self.headroom.deliver(tensor.name, value, fills)
+        return {name: value.array for name, value in values.items()}
+
+    def evidence(self) -> list[Evidence]:
+        """Of every overflow, near miss, vanished value and large count so far."""
+        flow, converter = self._prepared.flow, self._prepared.converter
+        overflows = overflow_evidence(self.headroom, self.extents, flow, converter)
+        counts = counting_evidence(self._judge.measured, self.extents, flow, converter)
+        return [*overflows, *self.underflow.evidence(), *counts]
+
+    def damage(self) -> dict[Pins, str]:
+        """What the last run would suffer in 16 bits, by the pins that prevent it."""
+        flow, converter = self._prepared.flow, self._prepared.converter
+        found = {
+            pins_around(name, self.headroom.hazards[name].readers, flow, converter): "overflow"
+            for name in self._beyond & self.headroom.harmful
+        }
+        return {self.underflow.pins(name): "underflow" for name in self.underflow.harmful} | found
 
     def wrap(self, name: str, array: Array) -> Watched:
         if not is_fp32(array):
@@ -55,7 +79,10 @@ class Survey(Walker[Watched]):
             extent = self.extents[name] = self._prepared.constant_extent(name)
         else:
             extent = self._measure(name, array)
-        return Watched(array, extent, self.headroom.seed(name, array, extent, constant))
+        value = Watched(array, extent, self.headroom.seed(name, array, extent, constant))
+        self.underflow.seed(name, value, constant)
+        self._beyond.update([name] * (extent.peak > self._prepared.precision.limit))
+        return value
 
     def unwrap(self, value: Watched) -> Any:
         return value.array
@@ -69,8 +96,8 @@ class Survey(Walker[Watched]):
         ]
         self.headroom.step(node, inputs, outputs)
         self.non_finite.step(node, inputs, outputs)
-        if node.op in DECISIONS:
-            self._choices.record(node, arrays, results, self._prepared.flow)
+        self.underflow.step(node, inputs, outputs)
+        self.replay.record(node, arrays, results)
         self.steps += 1
         if node.op in ops.MATRIX:
             self.flops[node.name] = self.flops.get(node.name, 0) + _flops(node, arrays, results)
@@ -80,6 +107,7 @@ class Survey(Walker[Watched]):
         extent = Extent.of(array)
         self.extents[name] = self.extents[name] | extent if name in self.extents else extent
         self.elements += array.size
+        self._beyond.update([name] * (extent.peak > self._prepared.precision.limit))
         return extent
 
 

@@ -76,6 +76,7 @@ def note_rows(notes: Sequence[str]) -> list[tuple[str, str | None]]:
 def analysis_rows(result: Analysis) -> list[tuple[str, str | None]]:
     scale = result.input_scale
     return [
+        *words.judging_rows(result.allowances, result.judged_by_emulator),
         ("Samples", words.samples_text(result.samples)),
         ("Inputs", words.scale_text(scale) if scale else None),
         ("Backend", words.backend_text(result)),

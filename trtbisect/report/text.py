@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from trtbisect.core.errors import listed
 from trtbisect.core.findings import Finding, figure
 from trtbisect.core.results import (
     Analysis,
@@ -14,7 +15,7 @@ from trtbisect.core.results import (
     SweepResult,
     Verdict,
 )
-from trtbisect.core.score import Score
+from trtbisect.core.score import Allowance, Score
 
 
 def printable(text: object) -> str:
@@ -38,6 +39,22 @@ def before_and_after(result: RunResult) -> str | None:
     mixed = f", mixed {error_text(result.after)}" if result.after and result.pinned else ""
     plain = f"plain {result.precision} {error_text(result.before)}"
     return f"{plain}{mixed} (tolerance {result.tolerance:g})"
+
+
+def judging_rows(
+    allowances: Sequence[Allowance], emulated: Sequence[str] = ()
+) -> list[tuple[str, str | None]]:
+    """What the verdict excused, and what it could not take from the engine."""
+    rows: list[tuple[str, str | None]] = [
+        (
+            "Allowed",
+            f"{item.name.replace('_', ' ')}; without that: "
+            f"{item.problem_without or f'error {figure(item.error_without)}'}",
+        )
+        for item in allowances
+    ]
+    hidden = f"The engine cannot show {listed(emulated, 3)} in full, so the emulator judged that."
+    return [*rows, ("Emulated", hidden if emulated else None)]
 
 
 def worst_place(score: Score | None, tolerance: float) -> str | None:

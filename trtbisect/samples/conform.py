@@ -13,13 +13,16 @@ from trtbisect.samples.inputs import Inputs, InputSpec, unknown_input
 
 def conform(label: str, given: Any, inputs: Inputs, half_inputs: Mapping[str, Any]) -> Arrays:
     """`half_inputs` has the dtypes of inputs that the user's model takes in 16 bits."""
-    if not isinstance(given, Mapping) or list(given) == ["arr_0"] != list(inputs):
-        if len(inputs) != 1:
+    defaults = {name: spec.default for name, spec in inputs.items() if spec.default is not None}
+    required = [name for name in inputs if name not in defaults]
+    if not isinstance(given, Mapping) or list(given) == ["arr_0"] != required:
+        if len(required) != 1:
             raise InputError(
                 f"{label} holds one unnamed array, but the model takes {listed(inputs)}. "
                 "Save them by name with numpy.savez."
             )
-        given = {next(iter(inputs)): given["arr_0"] if isinstance(given, Mapping) else given}
+        given = {required[0]: given["arr_0"] if isinstance(given, Mapping) else given}
+    given = {**defaults, **given}
     if missing := [name for name in inputs if name not in given]:
         if strangers := [name for name in given if name not in inputs]:
             raise unknown_input(strangers[0], label, inputs)

@@ -78,7 +78,7 @@ def data_ranges(roles: Mapping[str, Role], inputs: Inputs) -> dict[str, tuple[fl
     return {
         name: (role.low, role.high)
         for name, role in roles.items()
-        if role.kind in _DATA and inputs[name].dtype.kind == "f"
+        if role.kind in _DATA and inputs[name].dtype.kind == "f" and inputs[name].default is None
     }
 
 
@@ -103,6 +103,9 @@ class Generator:
         longest = max((size for shape in point.values() for size in shape[1:]), default=1)
         feeds = {}
         for name, spec in self._inputs.items():
+            if spec.default is not None:
+                feeds[name] = spec.default
+                continue
             array = feeds[name] = np.empty(point[name], spec.dtype)
             unbatched = spec.batch_axis is None or not array.ndim
             rows = array[np.newaxis] if unbatched else np.moveaxis(array, spec.batch_axis or 0, 0)

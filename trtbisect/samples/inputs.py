@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
-from trtbisect.core.arrays import Shape, shape_text
+from trtbisect.core.arrays import Array, Shape, shape_text
 from trtbisect.core.errors import InputError, listed
+from trtbisect.core.rounding import widen
 from trtbisect.graph.model import Dimension, Model
 from trtbisect.graph.weights import check_supported
 
@@ -20,10 +21,13 @@ class InputSpec:
     dtype: np.dtype[Any]
     shape: tuple[Dimension, ...] | None
     batch_axis: int | None = None
+    default: Array | None = field(default=None, compare=False)
+    """What the model uses if the input is left out."""
 
     @property
     def dynamic(self) -> bool:
-        return self.shape is None or not all(isinstance(size, int) for size in self.shape)
+        fixed = self.shape is not None and all(isinstance(size, int) for size in self.shape)
+        return not fixed and self.default is None
 
     @property
     def fixed_batch(self) -> int | None:
@@ -63,8 +67,11 @@ def describe_inputs(model: Model) -> dict[str, InputSpec]:
                 "Export the model with tensor inputs."
             )
         check_supported(kind.dtype, name)
-        specs.append(InputSpec(name, helper.tensor_dtype_to_np_dtype(kind.dtype), kind.shape))
-    return {spec.name: replace(spec, batch_axis=_batch_axis(spec, specs)) for spec in specs}
+        dtype, default = helper.tensor_dtype_to_np_dtype(kind.dtype), model.defaults.get(name)
+        specs.append(InputSpec(name, dtype, kind.shape, default=widen(default)))
+    required = [spec for spec in specs if spec.default is None]
+    axes = {spec.name: _batch_axis(spec, required) for spec in required}
+    return {spec.name: replace(spec, batch_axis=axes.get(spec.name)) for spec in specs}
 
 
 def unknown_input(name: str, source: str, inputs: Inputs) -> InputError:

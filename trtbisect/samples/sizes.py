@@ -43,6 +43,9 @@ def guesses(given: Point, inputs: Inputs, roles: Mapping[str, Role], flow: Flow)
 def _sizes(
     spec: InputSpec, role: Role, flow: Flow, symbols: dict[Dimension, int], batch: int, attempt: int
 ) -> Iterator[int]:
+    if spec.default is not None:
+        yield from spec.default.shape
+        return
     if spec.shape is None:
         raise InputError(
             f"The model does not say what shape {spec.name!r} has. Give --shapes or --inputs."

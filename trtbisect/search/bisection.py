@@ -13,10 +13,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from trtbisect.core.label import Label
+from trtbisect.core.errors import StopSearch
+from trtbisect.core.score import Outcome
 
 Item = TypeVar("Item", bound=Hashable)
 
+# These only steer which set is tried next. Whatever they are, a result has passed its trial.
 _MOST_LIKELY = 0.6
 _WHOLE_FAMILY_CHANCE = 0.8
 _MOST_UNKNOWN_IN_A_ROW = 12
@@ -25,16 +27,6 @@ _SUSPICIOUS_ROUNDS, _RANDOM_HALVES = 5, 10
 _FAMILY_SIZES = range(3, 129)
 # Where to probe, as shares of the probability, when the trials before could not tell.
 _SPLITS = (0.5, 0.25, 0.75, 0.1, 0.9)
-
-
-class Outcome(Label):
-    GOOD = "good"
-    BAD = "bad"
-    UNKNOWN = "unknown"
-
-
-class StopSearch(Exception):
-    """Raised by a trial to end the search with the best that is known."""
 
 
 @dataclass(frozen=True)

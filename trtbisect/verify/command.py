@@ -9,81 +9,78 @@ import subprocess
 from pathlib import Path
 
 from trtbisect.backends.protocol import Backend, Build, EngineFailure
-from trtbisect.core.candidate import FP32, Candidate
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.errors import BackendError
 from trtbisect.core.files import copy_file
-from trtbisect.core.plan import Pins
+from trtbisect.core.options import Options
+from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo
+from trtbisect.core.score import Outcome
 from trtbisect.graph.places import make_plan
 from trtbisect.graph.write import write_model
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.search.bisection import Outcome
 from trtbisect.system.process import CANNOT_START, run_child
 from trtbisect.system.store import save_npz
-from trtbisect.verify.engine import Tested, Unit
-from trtbisect.verify.journal import digest, file_digest
+from trtbisect.verify.journal import Journal, file_digest
+from trtbisect.verify.journalled import JournalledVerifier
+from trtbisect.verify.verifier import Trial, Workload
 
 _CANNOT_TELL = 125
 
 
-class CheckOracle:
+class CommandVerifier(JournalledVerifier):
     """Exit codes mean what they do to `git bisect run`."""
+
+    title = "the check"
+    may_pass_by_luck = True
 
     def __init__(
         self,
-        command: str,
-        prepared: PreparedModel,
         backend: Backend | None,
+        prepared: PreparedModel,
+        options: Options,
+        journal: Journal,
+        progress: Progress,
         scratch: Path,
-        timeout: float,
     ) -> None:
-        self._command = command
-        self._prepared = prepared
-        self._backend = backend
-        self._folder = scratch / "candidate"
-        self._timeout = timeout
-        self.info = backend.info if backend else BackendInfo("check", emulated=False)
+        self._command = command = options.check or ""
         scripts = [
             Path(word) for word in re.findall(r"[^\s'\"=]+", command) if os.path.isfile(word)
         ]
-        self.identity = digest(
-            command, os.getcwd(), file_digest(scripts), backend and backend.identity
-        )
+        identity = (command, os.getcwd(), file_digest(scripts), backend and backend.identity)
+        super().__init__(prepared, options, journal, progress, identity)
+        self.info = backend.info if backend else BackendInfo("check", emulated=False)
+        self._backend = backend
+        self._folder = scratch / "candidate"
+        self._timeout = options.timeout
 
-    def test(self, pins: Pins | None, unit: Unit, keep: Path) -> Tested:
-        prepared = self._prepared
-        chosen = frozenset(prepared.converter.lowering) if pins is None else pins
-        shutil.rmtree(self._folder, ignore_errors=True)
-        sample = unit.cases[-1].sample
+    def _examine(self, candidate: Candidate, workload: Workload, keep: Path) -> Trial:
+        prepared, folder, sample = self.prepared, self._folder, workload.cases[-1].sample
+        shutil.rmtree(folder, ignore_errors=True)
         values = {
-            "model": self._folder / "mixed.onnx",
-            "plan": self._folder / "plan.json",
-            "inputs": self._folder / "inputs.npz",
+            "model": folder / "mixed.onnx",
+            "plan": folder / "plan.json",
+            "inputs": folder / "inputs.npz",
             "batch": sample.batch or 1,
             "shapes": trtexec_shapes(sample.shapes),
         }
-        write_model(
-            prepared.converter.convert(Candidate.pinning(chosen)), self._folder / "mixed.onnx"
-        )
+        write_model(prepared.converter.convert(candidate), folder / "mixed.onnx")
         if "{inputs}" in self._command:
-            save_npz(self._folder / "inputs.npz", sample.load())
-        plan = make_plan(prepared.flow, prepared.precision, dict.fromkeys(chosen, ""))
-        plan.save(self._folder / "plan.json")
+            save_npz(folder / "inputs.npz", sample.load())
+        causes = dict.fromkeys(prepared.converter.in_fp32(candidate), "")
+        make_plan(prepared.flow, prepared.precision, causes).save(folder / "plan.json")
         with contextlib.ExitStack() as stack:
             file = None
             if self._backend:
-                file = stack.enter_context(
-                    self._backend.build(
-                        Build((FP32 if pins is None else Candidate.pinning(pins)), unit.profiles)
-                    )
-                ).file
-            tested = self._call(values | {"engine": file})
-            if file and tested.outcome is Outcome.GOOD:
+                built = self._backend.build(Build(candidate, workload.profiles))
+                file = stack.enter_context(built).file
+            trial = self._call(values | {"engine": file})
+            if file and trial.passed:
                 copy_file(file, keep)
-        return tested
+        return trial
 
-    def _call(self, values: dict[str, object]) -> Tested:
+    def _call(self, values: dict[str, object]) -> Trial:
         def quoted(match: re.Match[str]) -> str:
             value = str(values[match[2]])
             if shlex.quote(value) == value:
@@ -102,4 +99,4 @@ class CheckOracle:
         outcome = Outcome.BAD if finished.code else Outcome.GOOD
         said = "".join(f" ({line[:200]})" for line in finished.log.strip().splitlines()[-1:])
         message = f"the --check command {finished.ending}{said}"
-        return Tested(outcome, message=message, log=finished.log)
+        return Trial(outcome, message=message, log=finished.log)

@@ -1,137 +1,156 @@
-"""A trial: a backend builds the pins, and the judge scores what it returns."""
+"""Verify on the CPU, running no case twice."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from trtbisect.backends.protocol import Backend, Build, Engine, RunFailure
+from trtbisect.backends.emulate import Emulation
+from trtbisect.backends.protocol import RunFailure
 from trtbisect.core.candidate import FP32, Candidate
-from trtbisect.core.plan import Pins
-from trtbisect.core.results import TrialRecord
-from trtbisect.core.score import Score
-from trtbisect.judge.judge import Judge
+from trtbisect.core.options import Options
+from trtbisect.core.results import BackendInfo, TrialRecord
+from trtbisect.core.score import Outcome, Score
+from trtbisect.graph.model import Model
+from trtbisect.judge.allowances.near_ties import without_thresholds
+from trtbisect.judge.allowances.replay import Replay
+from trtbisect.judge.allowances.reruns import RANDOM
 from trtbisect.reference.cases import Case
-from trtbisect.runtime.ties import whole_results
-from trtbisect.search.bisection import Outcome
-from trtbisect.system.store import Stored
+from trtbisect.reference.prepared import PreparedModel
+from trtbisect.verify.verifier import Trial, Verifier, Workload
 
 
-def score_case(
-    engine: Engine, case: Case, judge: Judge, good_enough: float, guided: Score | None = None
-) -> Score:
-    """The engine first takes its own decisions. If that scores badly, near-ties are ruled out.
+@dataclass(frozen=True)
+class Followed:
+    """A run that had the reference's noise, and its choices where those are excused."""
 
-    `guided` is the result of `score_guided`, if that is already known.
-    """
-    score = _attempt(engine, case, judge, None)
-    if case.job.choices and score.error > good_enough and not score.has_nan:
-        guided = guided or score_guided(engine, case, judge)
-        return min(score, guided, key=lambda candidate: candidate.error)
-    return score
+    score: Score
+    replay: Replay
 
 
-def score_guided(engine: Engine, case: Case, judge: Judge) -> Score:
-    """With the reference's choice in place of each near miss."""
-    score = _attempt(engine, case, judge, choices := case.job.choices)
-    if choices and score.problem:
-        # A branch that was forced on it may lead where the engine itself never goes.
-        return _attempt(engine, case, judge, lambda: whole_results(choices()))
-    return score
+def follow(emulation: Emulation, case: Case, without: str | None = None) -> Followed:
+    """`without` names an allowance to leave out."""
+    allowances = [item for item in case.judge.followable if item.name != without]
+    job = replace(case.job, seed=case.job.seed + (without == RANDOM))
+    # A threshold that is forced may open a branch into which the candidate itself never goes.
+    for choices in (case.choices(), without_thresholds(case.choices())):
+        replay = Replay(allowances, choices)
+        try:
+            score = case.judge.score(emulation.run(job, replay.follow), case.expected)
+        except RunFailure as failure:
+            score = Score.failing(str(failure))
+        replay.forget_choices()
+        if not (
+            score.problem and replay.used and without_thresholds(choices).keys() < choices.keys()
+        ):
+            break
+    return Followed(replace(score, sample=case.sample.label), replay)
 
 
-def _attempt(engine: Engine, case: Case, judge: Judge, choices: Stored | None) -> Score:
-    try:
-        got = next(engine.run([replace(case.job, choices=choices)]))
-        score = judge.score(got, case.expected(), case.sample.batch, case.masks)
-    except RunFailure as failure:
-        score = Score(math.inf, problem=str(failure))
-    return replace(score, sample=case.sample.label)
+def settle(emulation: Emulation, case: Case, run: Followed, measured: set[str]) -> Score:
+    """Runs again without each allowance. Those in `measured` have their figure from other cases."""
+    score, ties = run.score, case.judge.near_ties.name
+    noisy = any(tensor.noisy for tensor in case.judge.tensors.values())
+    for name in sorted((run.replay.used | ({RANDOM} if noisy else set())) - (measured - {ties})):
+        measured.add(name)
+        own = follow(emulation, case, without=name).score
+        # Its own choices are what a user gets, so they must not lead to NaN.
+        if name == ties and (own.has_nan or own.error < score.error):
+            score = replace(own, allowances=score.allowances)
+        else:
+            bare = (item for item in own.allowances if item.name == name)
+            worst = next((Score(a.error_without, problem=a.problem_without) for a in bare), own)
+            score = score.owing_to(name, worst)
+    return Score.worst([score])
 
 
-class Trials:
-    """Scores sets of pins on a quick backend, running no case twice."""
+class EmulatedVerifier(Verifier):
+    info = BackendInfo("emulate", emulated=True)
+    title = "the emulator"
 
-    def __init__(self, backend: Backend, judge: Judge, tolerance: float, aim: float) -> None:
-        self._backend = backend
-        self._judge = judge
-        self._tolerance = tolerance
-        self._aim = aim
-        self.scores: dict[Pins, dict[Case, Score]] = {}
-        self._only_guided: set[tuple[Pins, Case]] = set()
-        self._flattered: set[Case] = set()
-        """Cases on which guidance has hidden a NaN."""
+    def __init__(self, prepared: PreparedModel, options: Options) -> None:
+        super().__init__(prepared, options.tolerance)
+        self._timeout = options.timeout
+        self._runs: dict[Candidate, dict[Case, Followed]] = {}
+        self._settled: dict[tuple[Candidate, Case], Score] = {}
+        self._measured: dict[Candidate, set[str]] = {}
+        self._misleading: set[Case] = set()
+        """Cases on which the reference's choices have hidden a NaN."""
 
-    def each(
-        self, pins: Pins, cases: Sequence[Case], quick: bool = False
+    def emulation(self, mixed: Model) -> Emulation:
+        results = [tensor.name for tensor in self.prepared.judged]
+        return Emulation(mixed, results, self._timeout, self.prepared.accumulate)
+
+    def has_tried(self, candidate: Candidate) -> bool:
+        return candidate in self._runs
+
+    def _each(
+        self, candidate: Candidate, cases: Sequence[Case], quick: bool = False
     ) -> Iterator[tuple[Case, Score]]:
-        """A `quick` score may come from the guided run alone, which halves the cost of a search."""
-        known = self.scores.setdefault(pins, {})
-        missing = [
-            case
-            for case in cases
-            if case not in known
-            or ((pins, case) in self._only_guided and not self._may_guide(case, quick))
-        ]
-        pending = set(missing)
-        yield from [(case, known[case]) for case in cases if case not in pending]
-        if missing:
-            with self._backend.build(
-                Build(FP32 if pins is None else Candidate.pinning(pins))
-            ) as engine:
-                for case in missing:
-                    known[case] = self._run(engine, pins, case, quick)
-                    yield case, known[case]
+        """Known cases come first. A `quick` score leaves out the runs without each allowance."""
+        runs, emulation = self._runs.setdefault(candidate, {}), None
+        for case in sorted(cases, key=lambda case: case not in runs):
+            key, enough = (candidate, case), quick and case not in self._misleading
+            if key not in self._settled and not (enough and case in runs):
+                emulation = emulation or self.emulation(self.prepared.converter.convert(candidate))
+                run = runs[case] = runs.get(case) or follow(emulation, case)
+                if not enough:
+                    measured = self._measured.setdefault(candidate, set())
+                    self._settled[key] = score = settle(emulation, case, run, measured)
+                    self._misleading.update([case] * (score.has_nan and not run.score.has_nan))
+            yield case, self._settled.get(key, runs[case].score)
 
-    def _may_guide(self, case: Case, quick: bool) -> bool:
-        return quick and case.job.choices is not None and case not in self._flattered
+    def run_on(self, candidate: Candidate, case: Case) -> tuple[Score, Mapping[str, float]]:
+        """The score, and the noise at each decision."""
+        ((_, score),) = self._each(candidate, [case])
+        return score, self._runs[candidate][case].replay.noise
 
-    def _run(self, engine: Engine, pins: Pins, case: Case, quick: bool) -> Score:
-        guided = self.scores[pins][case] if (pins, case) in self._only_guided else None
-        if self._may_guide(case, quick):
-            guided = score_guided(engine, case, self._judge)
-            if not guided.problem:
-                self._only_guided.add((pins, case))
-                return guided
-        return self._in_full(engine, pins, case, guided)
+    def followed_error(self, candidate: Candidate, case: Case) -> float:
+        """Of a case that has been run."""
+        return self._runs[candidate][case].score.error
 
-    def _in_full(self, engine: Engine, pins: Pins, case: Case, guided: Score | None) -> Score:
-        score = score_case(engine, case, self._judge, self._aim, guided)
-        if (pins, case) in self._only_guided and score.has_nan:
-            self._flattered.add(case)
-        self._only_guided.discard((pins, case))
-        return score
+    def observe(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
+        if candidate == FP32:
+            return Trial(Outcome.GOOD)  # That is the reference itself.
+        known = dict(self._each(candidate, workload.cases))
+        scores = [known[case] for case in workload.cases]
+        passes = Score.worst(scores).passes(self.tolerance)
+        for pair in workload.moved:
+            scores.append(self._moved_score(candidate, pair) if passes else Score())
+        passes = Score.worst(scores).passes(self.tolerance)
+        return Trial(Outcome.GOOD if passes else Outcome.BAD, scores)
 
-    def rescore(self, pins: Pins, engine: Engine, cases: Iterable[Case]) -> None:
-        """On an engine that the caller made for these pins."""
-        known = self.scores.setdefault(pins, {})
-        for case in cases:
-            known[case] = self._in_full(engine, pins, case, None)
+    def _moved_score(self, candidate: Candidate, pair: tuple[Case, Case]) -> Score:
+        if (key := (candidate, pair[1])) not in self._settled:
+            emulation = self.emulation(self.prepared.converter.convert(candidate))
+            results = [emulation.run(case.job) for case in pair]
+            self._settled[key] = pair[0].judge.moved_score(results, [c.expected for c in pair])
+        return self._settled[key]
 
-    def records(self) -> list[TrialRecord]:
-        """A trial that stopped at its first miss shows the error up to there."""
-        scores = {pins: Score.worst(known.values()) for pins, known in self.scores.items()}
-        return [
-            TrialRecord(
-                self._backend.info.name,
-                len(pins),
-                Outcome.GOOD if score.passes(self._tolerance) else Outcome.BAD,
-                score.error,
-            )
-            for pins, score in scores.items()
-        ]
+    def scores(self, candidate: Candidate, cases: Sequence[Case]) -> dict[Case, Score]:
+        each = self._each(candidate, cases)
+        return {case: self.with_damage(candidate, case, score) for case, score in each}
 
-    def score(self, pins: Pins, cases: Sequence[Case]) -> Score:
-        return Score.worst(score for _, score in self.each(pins, cases))
-
-    def missing(self, pins: Pins, cases: Sequence[Case], goal: float) -> list[Case]:
+    def missing(self, candidate: Candidate, cases: Sequence[Case], goal: float) -> list[Case]:
         """The cases that miss the goal, worst first."""
-        scored = sorted(self.each(pins, cases), key=lambda pair: -pair[1].error)
-        return [case for case, score in scored if not score.meets(goal, self._tolerance)]
+        scored = sorted(self.scores(candidate, cases).items(), key=lambda pair: -pair[1].error)
+        return [case for case, score in scored if not score.meets(goal, self.tolerance)]
 
-    def meets(self, pins: Pins, cases: list[Case], goal: float) -> bool:
+    def meets(self, candidate: Candidate, cases: list[Case], goal: float) -> bool:
         """Stops at the first miss, and moves that case to the front for the next trial."""
-        for case, score in self.each(pins, cases, quick=True):
-            if not score.meets(goal, self._tolerance):
+        for case, score in self._each(candidate, cases, quick=True):
+            if not self.with_damage(candidate, case, score).meets(goal, self.tolerance):
                 cases.insert(0, cases.pop(cases.index(case)))
                 return False
         return True
+
+    @property
+    def records(self) -> list[TrialRecord]:
+        """A trial that stopped at its first miss shows the error up to there."""
+        records = []
+        for candidate, runs in self._runs.items():
+            score = Score.worst(
+                self.with_damage(candidate, case, self._settled.get((candidate, case), run.score))
+                for case, run in runs.items()
+            )
+            outcome = Outcome.GOOD if score.passes(self.tolerance) else Outcome.BAD
+            records.append(TrialRecord(self.info.name, len(candidate.pins), outcome, score.error))
+        return records

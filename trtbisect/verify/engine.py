@@ -1,123 +1,165 @@
-"""What a slow judge of a set of pins looks like, and the one that builds an engine."""
+"""Verify on an engine. What it cannot show is judged by the emulator, or against fp32's engine."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
-import numpy as np
-
-from trtbisect.backends.protocol import Backend, Build, Engine
+from trtbisect.backends.protocol import Backend, Build, Engine, EngineFailure, Job
 from trtbisect.core.arrays import Arrays
-from trtbisect.core.candidate import FP32, Candidate
+from trtbisect.core.candidate import FP32, PLAIN, Candidate
+from trtbisect.core.errors import InputError
 from trtbisect.core.files import copy_file
-from trtbisect.core.plan import NO_PINS, Pins
-from trtbisect.core.results import BackendInfo, Binding
-from trtbisect.core.score import Score
-from trtbisect.judge.engine_judge import EngineJudge
+from trtbisect.core.options import Options
+from trtbisect.core.progress import Progress
+from trtbisect.core.score import Outcome, Score
+from trtbisect.judge.allowances.reruns import reruns
 from trtbisect.reference.cases import Case
-from trtbisect.samples.profiles import Profile
-from trtbisect.search.bisection import Outcome
-from trtbisect.search.repair import AIM
-from trtbisect.system.store import save_npz
-from trtbisect.verify.journal import digest
+from trtbisect.verify import marked
+from trtbisect.verify.emulated import EmulatedVerifier
+from trtbisect.verify.journal import Journal
+from trtbisect.verify.journalled import JournalledVerifier
+from trtbisect.verify.past_plugin import PastPlugin
+from trtbisect.verify.verifier import MarkedLayers, Trial, Workload
 
 _REPEATED_CASES = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """What one build is tested on."""
+class EngineVerifier(JournalledVerifier):
+    title = "the engine"
 
-    profiles: Sequence[Profile]
-    cases: Sequence[Case]
-    timed: Sequence[Case] = ()
-    probes: Sequence[tuple[Case, Case]] = ()
-    """Pairs in which one row has changed places."""
-
-
-@dataclass
-class Tested:
-    outcome: Outcome
-    scores: list[Score] = field(default_factory=list)
-    """One for each case of the unit, and then one for each probe."""
-    latencies: list[float | None] = field(default_factory=list)
-    bindings: list[Binding] = field(default_factory=list)
-    varies: bool = False
-    message: str = ""
-    log: str = ""
-    seconds: float = 0.0
-
-    @property
-    def score(self) -> Score | None:
-        return Score.worst(self.scores) if self.scores else None
-
-
-class Oracle(Protocol):
-    info: BackendInfo
-    identity: str
-
-    def test(self, pins: Pins | None, unit: Unit, keep: Path) -> Tested:
-        """An engine that passes is copied to `keep`. Raises EngineFailure if it cannot tell."""
-
-
-class EngineOracle:
-    def __init__(self, backend: Backend, judge: EngineJudge, tolerance: float) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        emulator: EmulatedVerifier,
+        options: Options,
+        journal: Journal,
+        progress: Progress,
+    ) -> None:
+        super().__init__(emulator.prepared, options, journal, progress, backend.identity)
         self.info = backend.info
-        self.identity = digest(backend.identity, tolerance)
-        self.backend = backend
-        self.judge = judge
-        self._tolerance = tolerance
+        self._backend = backend
+        self._emulator = emulator
+        self._past_plugin = PastPlugin(self.prepared, self.tolerance, self._saved_baseline)
 
-    def test(self, pins: Pins | None, unit: Unit, keep: Path) -> Tested:
-        with self.backend.build(
-            Build((FP32 if pins is None else Candidate.pinning(pins)), unit.profiles)
-        ) as engine:
-            tested = self.examine(engine, unit, keep if pins is None else None)
-            if tested.outcome is Outcome.GOOD and engine.file:
+    def _saved_baseline(self, case: Case) -> Path:
+        return self._journal.path(self._key(FP32, Workload((), [case])), ".npz")
+
+    def observe(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
+        self._require_plugin_baseline(candidate, workload)
+        return super().observe(candidate, workload, attempt)
+
+    def _require_plugin_baseline(self, candidate: Candidate, workload: Workload) -> None:
+        if candidate != FP32 and not all(map(self._past_plugin.knows, workload.cases)):
+            self.baseline(FP32, workload)
+
+    def _examine(self, candidate: Candidate, workload: Workload, keep: Path) -> Trial:
+        with self._backend.build(Build(candidate, workload.profiles)) as engine:
+            if candidate == FP32:
+                self._past_plugin.record(engine, workload.cases, self._job)
+            trial = self._run(engine, candidate, workload)
+            if trial.passed and engine.file:
                 copy_file(engine.file, keep)
-            if tested.outcome is Outcome.GOOD or not pins:
-                tested.latencies = [engine.latency(case.job) for case in unit.timed]
-            if pins == NO_PINS and tested.outcome is Outcome.GOOD and unit.timed:
-                tested.bindings = engine.bindings(unit.timed[0].job)
-        return tested
+            timed = [self._job(case) for case in workload.timed]
+            if trial.passed or not candidate.pins:
+                trial = replace(trial, latencies=list(map(engine.latency, timed)))
+            if candidate == PLAIN and trial.passed and timed:
+                trial = replace(trial, bindings=engine.bindings(timed[0]))
+        return trial
 
-    def examine(self, engine: Engine, unit: Unit, baseline: Path | None = None) -> Tested:
-        """With `baseline`, results past a plugin are saved beside that path as the reference."""
-        repeated = unit.cases[-_REPEATED_CASES:]
-        pairs = [case for pair in unit.probes for case in pair]
-        results = engine.run([case.job for case in (*unit.cases, *repeated, *pairs)])
+    def check_file(self, engine: Path, candidate: Candidate, workload: Workload) -> Trial:
+        self._require_plugin_baseline(candidate, workload)
+        with self._backend.load(engine) as loaded:
+            trial = self._run(loaded, candidate, workload)
+            trial = replace(trial, bindings=loaded.bindings(self._job(workload.timed[0])))
+        self._trials[str(engine)] = trial
+        return trial
+
+    def _job(self, case: Case) -> Job:
+        """TensorRT takes an input that has a default value for a constant."""
+        defaults = self.prepared.model.defaults if self.info.name != "cuda" else {}
+
+        def feeds() -> Arrays:
+            given = case.job.feeds()
+            for name in defaults:
+                if (
+                    given[name].shape != defaults[name].shape
+                    or (given[name] != defaults[name]).any()
+                ):
+                    raise InputError(
+                        f"{case.sample.label} sets {name!r}, which has an initializer, so TensorRT "
+                        "takes it for a constant. Remove the initializer, or leave that array out."
+                    )
+            return {name: array for name, array in given.items() if name not in defaults}
+
+        return replace(case.job, feeds=feeds)
+
+    def _run(self, engine: Engine, candidate: Candidate, workload: Workload) -> Trial:
+        repeated = workload.cases[-_REPEATED_CASES:]
+        pairs = [case for pair in workload.moved for case in pair]
+        results = engine.run([self._job(case) for case in (*workload.cases, *repeated, *pairs)])
         scores: dict[Case, Score] = {}
         varies, seen = False, dict[Case, int]()
-        for index, case in enumerate((*unit.cases, *repeated)):
+        for case in (*workload.cases, *repeated):
             got = next(results)
-            if baseline and self.judge.past_plugin and case not in scores:
-                save_npz(_saved(baseline, index), {n: got[n] for n in self.judge.past_plugin})
-            score = self.judge.score(got, case, self._tolerance)
-            scores[case] = Score.worst([scores.get(case, score), score])
-            if case in repeated and self.judge.deterministic:
-                fingerprint = hash(tuple(array.tobytes() for array in got.values()))
-                varies |= seen.setdefault(case, fingerprint) != fingerprint
+            fingerprint = hash(tuple(array.tobytes() for array in got.values()))
+            if case not in seen or seen[case] != fingerprint:
+                varies |= case in seen and not self.prepared.flow.noisy
+                scores[case] = Score.worst(
+                    [self._score(got, candidate, case), scores.get(case, Score())]
+                )
+            seen[case] = fingerprint
         moved = [
-            self.judge.position_score([next(results), next(results)], pair, AIM * self._tolerance)
-            for pair in unit.probes
+            pair[0].judge.moved_score([next(results), next(results)], [c.expected for c in pair])
+            for pair in workload.moved
         ]
-        tested = Tested(Outcome.GOOD, [*scores.values(), *moved], varies=varies)
-        if not Score.worst(tested.scores).passes(self._tolerance):
-            tested.outcome = Outcome.BAD
-        return tested
+        passes = Score.worst([*scores.values(), *moved]).passes(self.tolerance)
+        outcome = Outcome.GOOD if passes else Outcome.BAD
+        return Trial(outcome, [*scores.values(), *moved], varies=varies)
 
-    def adopt_baseline(self, unit: Unit, baseline: Path) -> None:
-        """Past a plugin, the fp32 engine is the reference."""
+    def _score(self, got: Arrays, candidate: Candidate, case: Case) -> Score:
+        shown = case.judge.score(got, case.expected, self._reruns(candidate, case))
+        scores = [shown, self._past_plugin.score(got, case)]
+        hidden = (*case.judge.hidden_from(got), *shown.emulated)
+        if hidden and candidate != FP32 and Score.worst(scores).passes(self.tolerance):
+            scores.append(replace(self._emulator.run_on(candidate, case)[0], emulated=hidden))
+        return replace(Score.worst(scores), sample=case.sample.label)
 
-        def load(path: Path) -> Arrays:
-            with np.load(path) as saved:
-                return dict(saved)
+    def _reruns(self, candidate: Candidate, case: Case) -> Iterator[Arrays]:
+        noise = {} if candidate == FP32 else self._emulator.run_on(candidate, case)[1]
+        model, ties = self.prepared.analysed, case.judge.near_ties
+        yield from reruns(model, ties, case.job.feeds(), case.job.seed, noise)
 
-        for index, case in enumerate(unit.cases if self.judge.past_plugin else ()):
-            self.judge.adopt(case, functools.partial(load, _saved(baseline, index)))
+    def marked_layers(
+        self, candidate: Candidate, workload: Workload, skipped: Collection[str], most_builds: float
+    ) -> MarkedLayers | None:
+        case = self.telling_case(candidate, workload)
+        chunks = marked.chunks(self.prepared, case, skipped)
+        if len(chunks) > most_builds:
+            return None
+        entries = [
+            self._spend(
+                self._key(candidate, replace(workload, cases=[case]), chunk),
+                f"{'fp32 ' * (candidate == FP32)}layers, part {number} of {len(chunks)}",
+                functools.partial(self._measure, candidate, workload, case, chunk),
+            )
+            for number, chunk in enumerate(chunks, 1)
+        ]
+        return MarkedLayers(
+            {name: pair for entry in entries for name, pair in entry["tensors"].items()},
+            any(entry["fails"] for entry in entries),
+            all(entry["tensors"] for entry in entries),
+        )
 
-
-def _saved(baseline: Path, index: int) -> Path:
-    return baseline.with_suffix(f".{index}.npz")
+    def _measure(
+        self, candidate: Candidate, workload: Workload, case: Case, chunk: list[str]
+    ) -> dict[str, Any]:
+        extra = [name for name in chunk if name not in self.prepared.model.graph.outputs]
+        try:
+            with self._backend.build(Build(candidate, workload.profiles, extra)) as engine:
+                got = next(engine.run([self._job(case)]))
+        except EngineFailure:
+            return {"tensors": {}, "fails": False}
+        fails = not self._score(got, candidate, case).passes(self.tolerance)
+        return {"tensors": marked.errors(self.prepared, case, chunk, got), "fails": fails}

@@ -1,47 +1,35 @@
 """`trtbisect compare`: the per-layer table and a pass/fail gate, with no search for pins."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import existing_file, write_text
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options, StrPath
-from trtbisect.core.plan import Pins, Plan
+from trtbisect.core.plan import Plan
 from trtbisect.core.progress import Progress
-from trtbisect.core.results import Binding, CompareResult, Layer
-from trtbisect.core.score import Score
-from trtbisect.diagnose.explain import diagnose
-from trtbisect.diagnose.instrument import VANISHES, Instrument
+from trtbisect.core.results import CompareResult, Layer
+from trtbisect.core.score import Outcome
 from trtbisect.diagnose.layers import emulated_readings, layer_table
 from trtbisect.diagnose.lockstep import Reading
+from trtbisect.diagnose.on_engine import VANISHES, attribute, fp32_faults
 from trtbisect.graph.places import pins_of
 from trtbisect.reference.evidence import blame, one_per_origin
 from trtbisect.report.tables import csv_text
 from trtbisect.report.text import error_text, plural
-from trtbisect.search.bisection import Outcome
-from trtbisect.search.on_engine import EngineSearch
-from trtbisect.verify.builds import Builds
-from trtbisect.verify.engine import EngineOracle
-from trtbisect.workflows.bench import Bench
+from trtbisect.verify.verifier import Trial, Verifier
 from trtbisect.workflows.out_folder import REPORTS, OutFolder
 from trtbisect.workflows.provenance import invocation
 from trtbisect.workflows.publish import publish, publish_report
-from trtbisect.workflows.session import BrokenSource, Session, open_session
+from trtbisect.workflows.session import BrokenSource, open_session
+from trtbisect.workflows.study import Study, measure
+from trtbisect.workflows.verifiers import find_builders, verifying
 
 _NOT_PRECISION = "The model is wrong in fp32 too, so its precision is not the cause."
-
-
-@dataclass
-class _Comparison:
-    ok: bool
-    summary: str
-    findings: list[Finding]
-    score: Score | None = None
-    readings: Mapping[str, Reading] = field(default_factory=dict)
-    fp32_readings: Mapping[str, Reading] = field(default_factory=dict)
-    bindings: list[Binding] = field(default_factory=list)
 
 
 def compare(
@@ -62,139 +50,110 @@ def compare(
     engine = existing_file(Path(load_engine).expanduser(), "engine") if load_engine else None
     named = [*plan_files, *filter(None, [engine])]
     try:
-        with open_session(model, options, progress) as session:
-            session.protected += named
-            session.notes += notes
+        with open_session(model, options, progress, protected=named) as session:
             folder = OutFolder.for_model(session.source.stem, out, session.protected, REPORTS)
             folder.check_beside(csv)
-            command = invocation("compare", session.source.label, options, **flags)
-            result = _compare(
-                session, pins_of(plan, session.prepared.flow), engine, folder, command
-            )
+            candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
+            builders = find_builders(session)
+            if engine and (builders.backend is None or options.check):
+                raise InputError(
+                    "--loadEngine needs TensorRT and a GPU, here or by --ssh, and no --check."
+                )
+            study = measure(session)
+            with verifying(session, builders, folder, "compare") as verifier:
+                result = _compare(study, verifier, candidate, engine, notes + builders.notes)
+                command = invocation("compare", session.source.label, options, **flags)
+                result = publish(replace(result, invocation=command), folder, session.prepared.flow)
     except BrokenSource as broken:
         result = CompareResult(score=None, summary=_NOT_PRECISION, **broken.results())
-        source = broken.source.protecting(named)
-        result = publish_report(result, source, out, progress, beside=[csv])
+        result = publish_report(result, broken.source, out, progress, beside=[csv])
     if csv:
         write_text(Path(csv).expanduser(), csv_text(Layer, result.layers))
     return result
 
 
 def _compare(
-    session: Session, pins: Pins, engine: Path | None, folder: OutFolder, command: str
+    study: Study, verifier: Verifier, candidate: Candidate, engine: Path | None, notes: list[str]
 ) -> CompareResult:
-    prepared, tolerance = session.prepared, session.options.tolerance
-    bench = Bench(session)
-    if engine and (bench.backend is None or session.options.check):
-        raise InputError("--loadEngine needs TensorRT and a GPU, here or by --ssh, and no --check.")
-    session.start()
-    with bench.working(folder, "compare", session.reference.cases):
-        if faults := session.fp32_faults():
-            seen = _Comparison(False, _NOT_PRECISION, faults)
-        elif bench.builds is None:
-            seen = _emulated(session, pins)
-        elif engine:
-            seen = _loaded(session, bench, bench.builds, pins, engine)
+    session, reference, workload = study.session, study.reference, study.workload
+    prepared, pins = session.prepared, candidate.pins
+    trial, summary, layers = Trial(Outcome.BAD), _NOT_PRECISION, _Layers()
+    findings = reference.faults if engine else fp32_faults(reference, verifier, workload)
+    if not findings:
+        if engine:
+            trial = verifier.check_file(engine, candidate, workload)
         else:
-            seen = _built(session, bench, bench.builds, pins)
-        extents = session.reference.survey.extents
-        layers = layer_table(prepared, extents, seen.findings, pins, tolerance, seen.readings, {})
-        result = CompareResult(
-            ok=seen.ok,
-            summary=seen.summary,
-            findings=session.located(seen.findings),
-            score=seen.score,
-            bindings=seen.bindings,
-            pinned=prepared.flow.in_order(pins),
-            input_scale=session.input_scale(pins) if seen.ok else None,
-            layers=[
-                replace(layer, fp32_error=seen.fp32_readings[layer.node].error)
-                if layer.node in seen.fp32_readings
-                else layer
-                for layer in layers
-            ],
-            invocation=command,
-            **bench.results(),
+            trial = verifier.baseline(candidate, workload)
+        summary = _summary(trial, verifier, candidate, engine)
+        layers = _measure_layers(study, verifier, candidate, trial, marked=engine is None)
+        findings = study.planner.findings(pins, trial.passed)
+        findings = one_per_origin(
+            findings + _unexplained(layers.origins, findings, study), prepared.flow
         )
-        return publish(result, folder, prepared.flow)
-
-
-def _summary(session: Session, pins: Pins, score: Score | None, what: str = "") -> str:
-    precision, tolerance = session.prepared.precision, session.options.tolerance
-    what = what or (
-        f"{precision} with {plural(len(pins), 'pin')}" if pins else f"plain {precision}"
-    )
-    return f"Error in {what}: {error_text(score)} (tolerance {tolerance:g})."
-
-
-def _emulated(session: Session, pins: Pins) -> _Comparison:
-    cases = session.reference.cases
-    score = session.trials.score(pins, cases)
-    each = session.progress.each("Comparing layers", cases)
-    return _Comparison(
-        score.passes(session.options.tolerance),
-        _summary(session, pins, score),
-        diagnose(session.planner, pins),
-        score,
-        emulated_readings(session.prepared, each, [pins], session.planner.absorbed)[pins],
+    extents, fp32 = reference.survey.extents, layers.in_fp32
+    table = layer_table(prepared, extents, findings, pins, verifier.tolerance, layers.readings, {})
+    return CompareResult(
+        ok=trial.passed,
+        summary=summary,
+        findings=session.located(findings),
+        score=trial.score,
+        bindings=trial.bindings,
+        pinned=prepared.flow.in_order(pins),
+        input_scale=study.input_scale(pins) if trial.passed else None,
+        layers=[replace(r, fp32_error=fp32[r.node].error) if r.node in fp32 else r for r in table],
+        **session.results(study.samples, verifier, trial.score, notes + layers.notes),
     )
 
 
-def _loaded(session: Session, bench: Bench, builds: Builds, pins: Pins, path: Path) -> _Comparison:
-    oracle, unit = builds.oracle, bench.whole_unit()
-    assert isinstance(oracle, EngineOracle)
-    with oracle.backend.load(path) as engine:
-        tested = oracle.examine(engine, unit)
-        bindings = engine.bindings(unit.timed[0].job)
-    builds.results[str(path)] = tested
-    session.notes.append("An engine file shows no layers, so the table and findings are emulated.")
-    return replace(
-        _emulated(session, pins),
-        ok=tested.outcome is Outcome.GOOD,
-        summary=_summary(session, pins, tested.score, path.name),
-        score=tested.score,
-        bindings=bindings,
+def _summary(trial: Trial, verifier: Verifier, candidate: Candidate, engine: Path | None) -> str:
+    if trial.score is None:
+        return f"{trial.message[:1].upper()}{trial.message[1:]}."
+    precision, count = verifier.prepared.precision, len(candidate.pins)
+    what = f"{precision} with {plural(count, 'pin')}" if count else f"plain {precision}"
+    error = f"{error_text(trial.score)} (tolerance {verifier.tolerance:g})"
+    return f"Error in {engine.name if engine else what}: {error}."
+
+
+@dataclass(frozen=True)
+class _Layers:
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    in_fp32: Mapping[str, Reading] = field(default_factory=dict)
+    origins: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+def _measure_layers(
+    study: Study, verifier: Verifier, candidate: Candidate, trial: Trial, marked: bool
+) -> _Layers:
+    """From builds with layers `marked` as outputs where there are any, and else emulated."""
+    prepared, reference = study.session.prepared, study.reference
+    fp32, narrow = (
+        verifier.marked_layers(which, study.workload, reference.absorbed, math.inf)
+        if marked
+        else None
+        for which in (FP32, candidate)
     )
-
-
-def _built(session: Session, bench: Bench, builds: Builds, pins: Pins) -> _Comparison:
-    prepared, unit, tolerance = session.prepared, bench.whole_unit(), session.options.tolerance
-    search = EngineSearch(session.planner, builds, [unit])
-    if faults := search.fp32_faults():
-        return _Comparison(False, _NOT_PRECISION, faults)
-    tested = builds.baseline(pins, unit)
-    ok = tested.outcome is Outcome.GOOD
-    if not isinstance(builds.oracle, EngineOracle):
-        session.notes.append("The verdict is your check's. The table and findings are emulated.")
-        summary = f"{tested.message[:1].upper()}{tested.message[1:]}."
-        return replace(_emulated(session, pins), ok=ok, summary=summary, score=None)
-    case = search.worst_case(pins, unit)
-    instrument = Instrument(prepared, builds, unit, case, session.planner.absorbed)
-    fp32, narrow = instrument.measure(None, tolerance), instrument.measure(pins, tolerance)
-    findings = diagnose(session.planner, pins)
+    if narrow is None:
+        cases = study.session.progress.each("Comparing layers", reference.cases)
+        readings = emulated_readings(prepared, reference, cases, [candidate.pins])[candidate.pins]
+        note = f"The verdict is that of {verifier.title}. The table and findings are emulated."
+        return _Layers(readings, notes=[note] * (not verifier.info.emulated))
+    notes = []
     if not narrow.complete:
-        session.notes.append(
-            "Some builds with layers marked as outputs failed; their rows are empty."
-        )
-    elif not ok and not narrow.still_fails:
-        session.notes.append(f"{VANISHES}; `trtbisect run` finds it by bisection.")
-    if not ok and narrow.origins:
-        explained = prepared.flow.downstream(
-            name
-            for item in findings
-            if item.node
-            for name in prepared.flow.nodes[item.node].writes()
-        )
-        for node in (prepared.flow.nodes[name] for name in narrow.origins):
-            if explained.isdisjoint(node.outputs):
-                text = f"In the engine this {node.op} turns good inputs into a wrong result"
-                findings.append(blame(node, Cause.ENGINE_ONLY, text))
-    return _Comparison(
-        ok,
-        _summary(session, pins, tested.score),
-        one_per_origin(findings, prepared.flow),
-        tested.score,
-        narrow.readings,
-        fp32.readings,
-        tested.bindings,
+        notes.append("Some builds with layers marked as outputs failed; their rows are empty.")
+    elif not trial.passed and not narrow.still_fails:
+        notes.append(f"{VANISHES}; `trtbisect run` finds it by bisection.")
+    readings, origins = attribute(prepared.analysed, narrow, verifier.tolerance)
+    in_fp32 = attribute(prepared.analysed, fp32, verifier.tolerance)[0]
+    return _Layers(readings, in_fp32, () if trial.passed else origins, notes)
+
+
+def _unexplained(origins: Sequence[str], findings: list[Finding], study: Study) -> list[Finding]:
+    """The engine's origins that do not follow from one that the emulator sees."""
+    flow = study.session.prepared.flow
+    explained = flow.downstream(v for f in findings if f.node for v in flow.nodes[f.node].writes())
+    text = "In the engine this {} turns good inputs into a wrong result"
+    nodes = (
+        node for node in map(flow.nodes.__getitem__, origins) if explained.isdisjoint(node.outputs)
     )
+    return [blame(node, Cause.ENGINE_ONLY, text.format(node.op)) for node in nodes]

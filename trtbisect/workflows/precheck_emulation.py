@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from trtbisect.core.candidate import PLAIN
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options
@@ -15,7 +16,6 @@ from trtbisect.core.precheck_results import Status
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
-from trtbisect.diagnose.explain import diagnose
 from trtbisect.graph import ops
 from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
@@ -28,7 +28,8 @@ from trtbisect.report.text import error_text
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.samples.flags import parse_ranges, trtexec_shapes
 from trtbisect.samples.generate import choose_roles
-from trtbisect.workflows.session import Session, open_session
+from trtbisect.workflows.session import open_session
+from trtbisect.workflows.study import Study, measure
 
 # Samples whose activations pass this size take minutes rather than seconds.
 _QUICK_BYTES = 256 << 20
@@ -77,8 +78,8 @@ def emulate(
                 prepared = session.prepared
                 choose_roles(prepared.inputs, prepared.flow, parse_ranges(options.val_range), False)
             past_the_flags = not supplied
-            session.start()
-            return replace(_verdict(session, notes), **_coverage(session, corners))
+            study = measure(session)
+            return replace(_verdict(study, notes), **_coverage(study, corners))
     except InputError as error:
         sizes_are_the_users = bool(usable) and all(c.given and not c.guessed for c in usable)
         fault = _shape_fault(error, sizes_are_the_users and past_the_flags)
@@ -117,8 +118,8 @@ def _invalid(model: Model) -> bool:
     return judged and checker_complaint(model) is not None
 
 
-def _coverage(session: Session, corners: Sequence[Corner]) -> dict[str, Any]:
-    samples = session.samples.samples
+def _coverage(study: Study, corners: Sequence[Corner]) -> dict[str, Any]:
+    samples = study.samples.samples
     everywhere = all(any(c.given.items() <= s.shapes.items() for s in samples) for c in corners)
     wide = {
         name: extreme
@@ -126,21 +127,24 @@ def _coverage(session: Session, corners: Sequence[Corner]) -> dict[str, Any]:
         for name, array in sample.load().items()
         if (extreme := beyond_int32(array)) is not None
     }
-    return {"ran_everything": everywhere and not session.prepared.unchecked, "wide_inputs": wide}
+    return {
+        "ran_everything": everywhere and not study.session.prepared.unchecked,
+        "wide_inputs": wide,
+    }
 
 
-def _verdict(session: Session, notes: list[str]) -> PrecisionCheck:
-    common, options = session.common_results(), session.options
-    facts = {key: common[key] for key in ("samples", "backend")}
-    facts["notes"] = [*notes, *common["notes"]]
-    if faults := session.fp32_faults():
+def _verdict(study: Study, notes: list[str]) -> PrecisionCheck:
+    emulator, options = study.session.emulator, study.session.options
+    common = study.session.results(study.samples, emulator, None, notes)
+    facts = {key: common[key] for key in ("samples", "backend", "notes")}
+    if faults := study.reference.faults:
         summary = "Emulated: wrong in fp32 too, so the precision is not the cause."
         return PrecisionCheck(Status.FAIL, summary, faults, **facts)
-    score = session.trials.score(NO_PINS, session.reference.cases)
+    score = Score.worst(emulator.check(PLAIN, study.workload).scores)
     passes = score.passes(options.tolerance)
     findings = [
         replace(finding, warning=passes or finding.cause is Cause.LOW_HEADROOM)
-        for finding in diagnose(session.planner, NO_PINS)
+        for finding in study.planner.findings(NO_PINS, passes)
     ]
     summary = f"Emulated error in plain {options.precision}: {error_text(score)}"
     summary += f" (tolerance {options.tolerance:g})."

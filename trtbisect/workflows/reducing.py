@@ -1,28 +1,30 @@
-"""Reduce a fault to a small piece, judged on the emulator and confirmed on the real bench."""
+"""Reduce a fault to a small piece, judged on the emulator and confirmed by the verifier."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtbisect.core.errors import InputError
+from trtbisect.core.candidate import FP32, PLAIN
+from trtbisect.core.errors import InputError, StopSearch
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.label import Label
 from trtbisect.core.plan import NO_PINS
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo
-from trtbisect.core.score import Score
-from trtbisect.diagnose.explain import diagnose
+from trtbisect.core.score import Outcome, Score
 from trtbisect.graph.model import Names, Node
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.reproducer.anonymize import renamed
 from trtbisect.reproducer.cut import Piece, cut
 from trtbisect.reproducer.files import MODEL, write_piece
-from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
+from trtbisect.search.bisection import find_culprits
 from trtbisect.search.hints import chances, risky_nodes
-from trtbisect.workflows.bench import Bench
+from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.session import Session
+from trtbisect.workflows.study import Study, measure
+from trtbisect.workflows.verifiers import find_builders, open_verifier
 
 _LONGEST_PATH = 9
 _WINDOW = 60
@@ -30,7 +32,7 @@ _CASES_TO_TRY = 4
 
 
 @dataclass(frozen=True)
-class Shown:
+class Failure:
     """How a piece fails."""
 
     finding: Finding
@@ -39,72 +41,83 @@ class Shown:
 
 
 class Reducer:
-    def __init__(self, session: Session, builds: int) -> None:
-        self._session = session
-        self._prepared = session.prepared
-        self.builds = builds
+    def __init__(self, study: Study, verifier: Verifier) -> None:
+        self._study = study
+        self._session = study.session
+        self._prepared = study.session.prepared
+        self._verifier = verifier
+        self._own_builds = 0
+        self.ran_out = False
 
-    def _open(self, piece: Piece, files: Sequence[Path] = ()) -> Session:
+    @property
+    def builds(self) -> int:
+        return self._verifier.builds + self._own_builds
+
+    def _study_of(self, piece: Piece, files: Sequence[Path] = ()) -> Study | None:
+        """None if the piece is no sound model in fp32."""
         outer = self._session
         unshaped = replace(
             outer.options, min_shapes=None, opt_shapes=None, max_shapes=None, shapes=None
         )
         options = replace(unshaped, inputs=piece.feeds, data_loader_script=None, val_range=None)
-        prepared = PreparedModel(piece.model, options.precision, options.accumulate, files)
         source = replace(outer.source, options=options)
-        session = Session(source, prepared, Progress(), outer.store, outer.resources)
-        session.start()
-        return session
-
-    def on_emulator(self, piece: Piece, cause: Label) -> Shown | None:
-        """None unless it passes in fp32, and fails in 16 bits for this cause."""
         try:
-            session = self._open(piece)
+            prepared = PreparedModel(piece.model, options.precision, options.accumulate, files)
+            study = measure(Session.of(source, prepared, Progress(), outer.store, outer.resources))
         except InputError:
             return None
-        score = session.trials.score(NO_PINS, session.reference.cases)
-        if session.fp32_faults() or score.passes(session.options.tolerance):
-            return None
-        finding = next((f for f in diagnose(session.planner, NO_PINS) if f.cause is cause), None)
-        return Shown(finding, score, session.emulator.info) if finding else None
+        return None if study.reference.faults else study
 
-    def on_bench(self, piece: Piece, finding: Finding, with_fp32: bool = True) -> Shown | Outcome:
+    def on_emulator(self, piece: Piece, cause: Label) -> Failure | None:
+        """None unless it passes in fp32, and its outputs show this cause in 16 bits."""
+        if (study := self._study_of(piece)) is None:
+            return None
+        emulator = study.session.emulator
+        if (trial := emulator.observe(PLAIN, study.workload)).passed:
+            return None
+        finding = next((f for f in study.planner.findings(NO_PINS) if f.cause is cause), None)
+        return Failure(finding, trial.score, emulator.info) if finding else None
+
+    def confirmed(
+        self, piece: Piece, finding: Finding, with_fp32: bool = True
+    ) -> Failure | Outcome:
         """GOOD if the piece shows no fault in 16 bits alone. Raises StopSearch at --max-builds."""
         limit, needed = self._session.options.max_builds, 1 + with_fp32
-        if limit is not None and self.builds + needed + 2 * (not with_fp32) > limit:
+        if (
+            limit is not None
+            and self._verifier.builds
+            and self.builds + needed + 2 * (not with_fp32) > limit
+        ):
             raise StopSearch
         folder = self._session.store.folder / "piece"
         write_piece(piece, folder)
-        try:
-            session = self._open(piece, [folder / MODEL])
-        except InputError:
+        if (study := self._study_of(piece, [folder / MODEL])) is None:
             return Outcome.UNKNOWN
-        session.progress = self._session.progress
-        bench = Bench(session)
-        builds = bench.open_builds(folder / "journal", session.reference.cases, limit=None)
-        unit = replace(bench.whole_unit(), timed=())
+        session = replace(study.session, progress=self._session.progress)
+        verifier = open_verifier(session, find_builders(session), folder / "journal")
+        workload = replace(study.workload, timed=())
         try:
-            narrow = builds.test(NO_PINS, unit)
+            narrow = verifier.observe(PLAIN, workload)
             if narrow.outcome is not Outcome.BAD:
                 return narrow.outcome
-            if with_fp32 and builds.test(None, unit).outcome is not Outcome.GOOD:
+            if with_fp32 and not verifier.observe(FP32, workload).passed:
                 return Outcome.UNKNOWN
         finally:
-            self.builds += builds.count
-        return Shown(finding, narrow.score, builds.oracle.info)
+            self._own_builds += verifier.builds
+        return Failure(finding, narrow.score, verifier.info)
 
     def isolate(self, finding: Finding) -> Piece | None:
         """The path from origin to victim if that is short and fails; else what bisection leaves."""
-        session = self._session
-        cases = session.trials.missing(NO_PINS, session.reference.cases, session.options.tolerance)
+        emulator = self._session.emulator
+        cases = emulator.missing(PLAIN, self._study.reference.cases, emulator.tolerance)
         for nodes, reduce in self._regions(finding):
             for case in cases[:_CASES_TO_TRY]:
                 if piece := self._failing_piece(nodes, case, finding.cause):
                     return self._fewest_nodes(nodes, case, finding) if reduce else piece
         return None
 
-    def isolate_on_bench(self, case: Case, finding: Finding) -> Iterator[Piece]:
-        """A piece for each fault that only the bench shows. The whole graph is known to fail."""
+    def bisect(self, case: Case, finding: Finding) -> Iterator[Piece]:
+        """A piece for each fault that only the verifier shows. The whole graph is known to fail."""
         nodes, flow = self._prepared.analysed.graph.nodes, self._prepared.flow
 
         def piece_of(chosen: frozenset[str]) -> Piece | None:
@@ -113,9 +126,9 @@ class Reducer:
 
         def trial(chosen: frozenset[str]) -> Outcome:
             piece = piece_of(chosen)
-            seen = self.on_bench(piece, finding, with_fp32=False) if piece else Outcome.UNKNOWN
+            seen = self.confirmed(piece, finding, with_fp32=False) if piece else Outcome.UNKNOWN
             # The search looks for a small set that is "good", which here means that it fails.
-            if isinstance(seen, Shown):
+            if isinstance(seen, Failure):
                 return Outcome.GOOD
             return Outcome.BAD if seen is Outcome.GOOD else seen
 
@@ -125,7 +138,9 @@ class Reducer:
             guilty = found.items or frozenset(names)
             yield from filter(None, [piece_of(guilty)])
             # The same place in another block would be the same fault.
-            done = {twin for name in guilty for twin in self._session.planner.twins_of(name)}
+            done = {
+                twin for name in guilty for twin in self._study.planner.diagnosis.twins_of(name)
+            }
             names = [name for name in names if name not in done]
             try:
                 if found.stopped:
@@ -133,8 +148,7 @@ class Reducer:
                 if not names or trial(frozenset(names)) is not Outcome.GOOD:
                     return
             except StopSearch:
-                note = "--max-builds ran out, so a smaller or a further reproducer may exist."
-                self._session.notes.append(note)
+                self.ran_out = True
                 return
 
     def _regions(self, finding: Finding) -> Iterator[tuple[list[Node], bool]]:

@@ -8,30 +8,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtbisect.backends.protocol import EngineFailure
-from trtbisect.core.errors import BackendError, InputError
+from trtbisect.core.candidate import PLAIN
+from trtbisect.core.errors import BackendError, InputError, StopSearch
 from trtbisect.core.files import write_text
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options, StrPath
 from trtbisect.core.plan import NO_PINS
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Reproducer, ReproResult
-from trtbisect.diagnose.explain import diagnose
+from trtbisect.diagnose.on_engine import fp32_faults
 from trtbisect.report.text import error_text, repeats
 from trtbisect.reproducer import files
 from trtbisect.reproducer.anonymize import anonymized, structural_constants
 from trtbisect.reproducer.cut import Piece
 from trtbisect.reproducer.shrink import shrink
-from trtbisect.search.bisection import Outcome, StopSearch
-from trtbisect.search.on_engine import EngineSearch
-from trtbisect.workflows.bench import Bench
+from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.out_folder import OutFolder
 from trtbisect.workflows.provenance import versions
-from trtbisect.workflows.reducing import Reducer, Shown
+from trtbisect.workflows.reducing import Failure, Reducer
 from trtbisect.workflows.session import Session, open_session
+from trtbisect.workflows.study import Study, measure
+from trtbisect.workflows.verifiers import find_builders, open_verifier
 
 _CLEAR_FAILURE = 6
 _ENGINE_ONLY = Finding(Cause.ENGINE_ONLY, "The emulator sees no fault here; only the engine does.")
 _FIXED_SHAPES = "Pieces have fixed shapes, so a fault that needs a dynamic profile does not show."
+_RAN_OUT = "--max-builds ran out, so a smaller or a further reproducer may exist."
 _REAL_DATA = (
     "These files hold real weights and activations of your model. "
     "Use --anonymize before you share them."
@@ -42,7 +44,7 @@ _REAL_DATA = (
 class _Reduced:
     fault: Finding
     piece: Piece
-    shown: Shown
+    failure: Failure
     survivors: list[str] | None
 
 
@@ -58,7 +60,10 @@ def repro(
     with open_session(model, options or Options(), progress or Progress()) as session:
         root = Path(output).expanduser()
         _folder(root, session)
-        job = _Repro(session, anonymize)
+        builders = find_builders(session)
+        study = measure(session)
+        verifier = open_verifier(session, builders, session.store.folder / "journal")
+        job = _Repro(study, verifier, anonymize)
         try:
             reduced = job.reduce_all()
         except EngineFailure as failure:
@@ -70,14 +75,12 @@ def repro(
                 "--max-builds ran out before a reproducer was verified. Raise it."
             ) from None
         reproducers = _write_all(root, reduced, session) if reduced else []
+        notes = builders.notes + job.notes
         if not reduced and (root / files.MODEL).exists():
-            session.notes.append(
-                f"{root} still holds an earlier reproducer, which may have real data."
-            )
-        if reduced and not anonymize:
-            session.notes.append(_REAL_DATA)
-        results = job.bench.results()
-        results["builds"] = max(job.reducer.builds, results.get("builds", 0))
+            notes.append(f"{root} still holds an earlier reproducer, which may have real data.")
+        notes += [_REAL_DATA] * bool(reduced and not anonymize)
+        results = session.results(study.samples, verifier, None, notes)
+        results["builds"] = job.reducer.builds
         return ReproResult(
             ok=bool(reduced),
             summary=job.summary,
@@ -89,67 +92,45 @@ def repro(
 
 
 class _Repro:
-    def __init__(self, session: Session, anonymize: bool) -> None:
-        self._session = session
+    def __init__(self, study: Study, verifier: Verifier, anonymize: bool) -> None:
+        self._study = study
+        self._session = study.session
+        self._verifier = verifier
         self._anonymize = anonymize
-        self.bench = Bench(session)
-        self.reducer = Reducer(session, builds=0)
+        self.reducer = Reducer(study, verifier)
         self.faults: list[Finding] = []
+        self.notes: list[str] = []
         self.summary = ""
 
     def reduce_all(self) -> list[_Reduced]:
-        session = self._session
-        session.start()
-        self.faults = session.fp32_faults() or self._fp32_faults_on_bench()
+        study, session, verifier = self._study, self._session, self._verifier
+        workload = replace(study.workload, timed=())
+        self.faults = fp32_faults(study.reference, verifier, workload)
         if self.faults:
             self.summary = "The model is wrong in fp32 too, so there is no 16-bit fault to cut out."
             return []
-        if self._passes():
+        if verifier.baseline(PLAIN, workload).passed:
             self.summary = (
                 f"The model passes in {session.prepared.precision}: nothing to reproduce."
             )
             return []
-        found = [f for f in diagnose(session.planner, NO_PINS) if f.cause is not Cause.LOW_HEADROOM]
+        found = [f for f in study.planner.findings(NO_PINS) if f.cause is not Cause.LOW_HEADROOM]
         self.faults = [
             group[0] for group in repeats(session.located(found)) if not group[0].warning
         ]
         each = session.progress.each("Reducing the faults", self.faults)
         reduced = list(filter(None, map(self._reduce, each)))
-        if not reduced and self.bench.builds and not self.summary:
-            case = self._search.worst_case(NO_PINS, self._unit)
-            pieces = self.reducer.isolate_on_bench(case, _ENGINE_ONLY)
-            reduced = list(filter(None, map(self._confirm_on_bench, pieces)))
+        if not reduced and verifier.builds and not self.summary:
+            pieces = self.reducer.bisect(verifier.telling_case(PLAIN, workload), _ENGINE_ONLY)
+            reduced = list(filter(None, map(self._confirm, pieces)))
             self.faults += [item.fault for item in reduced] or [_ENGINE_ONLY]
-            session.notes.append(_FIXED_SHAPES)
+            self.notes += [_FIXED_SHAPES, *[_RAN_OUT] * self.reducer.ran_out]
         if reduced:
             if len(reduced) < len(self.faults):
-                session.notes.append(
-                    self.summary or "Some faults did not show in any cut-out piece."
-                )
+                self.notes.append(self.summary or "Some faults did not show in any cut-out piece.")
             self.summary = "Each reproducer passes in fp32 and fails for the same cause."
         self.summary = self.summary or "The fault did not show in any cut-out piece."
         return reduced
-
-    def _fp32_faults_on_bench(self) -> list[Finding]:
-        session = self._session
-        if not self.bench.real:
-            return []
-        journal = session.store.folder / "journal"
-        builds = self.bench.open_builds(
-            journal, session.reference.cases, session.options.max_builds
-        )
-        self._unit = replace(self.bench.whole_unit(), timed=())
-        self._search = EngineSearch(session.planner, builds, [self._unit])
-        return self._search.fp32_faults()
-
-    def _passes(self) -> bool:
-        session, builds = self._session, self.bench.builds
-        if builds is None:
-            score = session.trials.score(NO_PINS, session.reference.cases)
-            return score.passes(session.options.tolerance)
-        outcome = builds.baseline(NO_PINS, self._unit).outcome
-        self.reducer.builds = builds.count
-        return outcome is Outcome.GOOD
 
     def _reduce(self, fault: Finding) -> _Reduced | None:
         piece = self.reducer.isolate(fault)
@@ -164,20 +145,19 @@ class _Repro:
 
         small = shrink(piece, shows_clearly)
         for candidate, survivors in self._versions(piece, small, shows_clearly):
-            shown = shows(candidate)
-            if shown and self.bench.builds:
-                confirmed = self.reducer.on_bench(candidate, shown.finding)
-                shown = confirmed if isinstance(confirmed, Shown) else None
-            if shown:
-                return _Reduced(fault, candidate, shown, survivors)
+            failure = (shown := shows(candidate)) and self.reducer.confirmed(
+                candidate, shown.finding
+            )
+            if isinstance(failure, Failure):
+                return _Reduced(fault, candidate, failure, survivors)
         return None
 
-    def _confirm_on_bench(self, piece: Piece) -> _Reduced | None:
+    def _confirm(self, piece: Piece) -> _Reduced | None:
         first = piece.model.graph.nodes[0]
         fault = replace(_ENGINE_ONLY, node=first.name, op=first.op)
         # Tactics depend on shapes, so those stay; and each try at new values costs a build.
         for candidate, survivors in self._versions(piece, piece, lambda _: True):
-            if isinstance(shown := self.reducer.on_bench(candidate, _ENGINE_ONLY), Shown):
+            if isinstance(shown := self.reducer.confirmed(candidate, _ENGINE_ONLY), Failure):
                 return _Reduced(fault, candidate, shown, survivors)
         return None
 
@@ -195,7 +175,7 @@ class _Repro:
             self.summary = "A fault could not be kept without real values, so it was not written."
 
 
-def _error(shown: Shown | None) -> float:
+def _error(shown: Failure | None) -> float:
     return shown.score.error if shown and shown.score else -1.0
 
 
@@ -221,7 +201,7 @@ def _write_all(root: Path, reduced: list[_Reduced], session: Session) -> list[Re
 
 
 def _write(item: _Reduced, folder: OutFolder, session: Session) -> Reproducer:
-    piece, shown, precision = item.piece, item.shown, session.prepared.precision
+    piece, shown, precision = item.piece, item.failure, session.prepared.precision
     backend = shown.backend
     where = "emulated on the CPU" if backend.emulated else f"on {backend.name}"
     seen = f"error {error_text(shown.score)}" if shown.score else "the check fails"

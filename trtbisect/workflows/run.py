@@ -1,21 +1,31 @@
 """`trtbisect run`: diagnose, repair, verify and deliver."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trtbisect.core.candidate import FP32, PLAIN, Candidate
 from trtbisect.core.errors import StaleEngine
 from trtbisect.core.files import copy_file
+from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options, StrPath
-from trtbisect.core.plan import NO_PINS
+from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import Layer, RunResult, Verdict
+from trtbisect.core.rounding import PRECISIONS
 from trtbisect.diagnose.layers import emulated_readings, layer_table
-from trtbisect.workflows.bench import Bench
+from trtbisect.diagnose.on_engine import fp32_faults
+from trtbisect.report.text import error_text, place_text
+from trtbisect.search.confirm import Confirmation, Repair, propose
+from trtbisect.verify.verifier import Verifier, Workload
+from trtbisect.workflows.delivery import Delivered, Destination, deliver
 from trtbisect.workflows.out_folder import DELIVERY, ENGINE, OutFolder, delivered_names
 from trtbisect.workflows.provenance import invocation
 from trtbisect.workflows.publish import publish, publish_report
-from trtbisect.workflows.repairing import Repaired, Repairer
 from trtbisect.workflows.session import BrokenSource, Session, open_session
+from trtbisect.workflows.study import Study, measure
+from trtbisect.workflows.verifiers import find_builders, verifying
 
 
 def run(
@@ -46,47 +56,113 @@ def run(
     return result
 
 
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    repair: Repair
+    delivered: Delivered = field(default_factory=Delivered)
+
+    @property
+    def ok(self) -> bool:
+        return self.repair.candidate is not None
+
+
+def conclude(
+    study: Study, verifier: Verifier, workloads: Sequence[Workload], destination: Destination
+) -> Conclusion:
+    """The six steps of a repair, on any verifier."""
+    # 1. The reference, which has been run before any file was touched.
+    session, reference = study.session, study.reference
+    # 2. The baselines. If fp32 is wrong already, precision is not the cause.
+    if faults := fp32_faults(reference, verifier, *workloads):
+        return Conclusion(Verdict.NOT_PRECISION, Repair(None, faults))
+    plain = [verifier.baseline(PLAIN, workload) for workload in workloads]
+    # 3. The evidence.
+    cases = [case for workload in workloads for case in workload.cases]
+    planner = replace(study.planner, cases=cases)
+    # 4. The repair that it demands, and what else the emulator needs.
+    proposal = propose(planner, verifier, all(trial.passed for trial in plain))
+    # 5. Its confirmation. A fault that remains is the verifier's own, and is bisected there.
+    repair = Confirmation(planner, verifier, workloads, session.options.repeat).of(proposal)
+    if repair.candidate is None:
+        findings = [*planner.findings(NO_PINS), _unexplained(verifier, workloads)]
+        return Conclusion(Verdict.UNRESOLVED, replace(repair, findings=findings))
+    # 6. The delivery.
+    delivered = deliver(session, repair.candidate, repair.causes, verifier, workloads, destination)
+    return Conclusion(
+        Verdict.CLEAN if repair.candidate == PLAIN else Verdict.FIXED, repair, delivered
+    )
+
+
+def _unexplained(verifier: Verifier, workloads: Sequence[Workload]) -> Finding:
+    converter = verifier.prepared.converter
+    score = verifier.score(Candidate.pinning(converter.in_fp32(FP32)), workloads)
+    what = f"the error is {error_text(score)} {place_text(score)}" if score else "it fails"
+    message = f"Even with every node pinned, {what}."
+    if PRECISIONS.keys() & converter.io_types.values():
+        message += " The model's own inputs or outputs are 16-bit; export them as fp32."
+    return Finding(Cause.UNEXPLAINED, message)
+
+
 def _run(session: Session, out: StrPath | None, engine: Path | None, command: str) -> RunResult:
-    bench = Bench(session)
-    names = delivered_names(bench.real or bool(session.target), session.source.exported)
+    builders = find_builders(session)
+    names = delivered_names(bool(builders.backend or session.target), session.source.exported)
     folder = OutFolder.for_model(session.source.stem, out, session.protected, names)
     if engine and engine.resolve() != (folder.path / ENGINE).resolve():
         folder.check_beside(engine)
-    session.start()
-    with bench.working(folder, "run", session.reference.cases):
-        repaired = Repairer(session, bench, folder, [bench.whole_unit()]).repair(engine)
-        if engine and "engine" not in repaired.files:
-            session.notes.append(f"No engine was built, so nothing was written to {engine}.")
+    study = measure(session)
+    with verifying(session, builders, folder, "run") as verifier:
+        workload, destination = study.workload, Destination(folder, builders, engine)
+        conclusion = conclude(study, verifier, [workload], destination)
+        repair, delivered, pins = (
+            conclusion.repair,
+            conclusion.delivered,
+            frozenset(conclusion.repair.causes),
+        )
+        built = (
+            {"fp32": FP32, "plain": PLAIN}
+            if conclusion.verdict is not Verdict.NOT_PRECISION
+            else {}
+        )
+        built |= (
+            {"mixed": repair.candidate} if repair.candidate and repair.candidate != PLAIN else {}
+        )
+        trials = {name: verifier.check(candidate, workload) for name, candidate in built.items()}
+        after = verifier.score(repair.candidate, [workload]) if repair.candidate else None
+        notes = [*builders.notes, *repair.notes, *delivered.notes]
+        if engine and "engine" not in delivered.files:
+            notes.append(f"No engine was built, so nothing was written to {engine}.")
         result = RunResult(
-            ok=repaired.ok,
-            verdict=repaired.verdict,
-            findings=session.located(repaired.findings),
-            pinned=session.prepared.flow.in_order(repaired.causes),
-            before=repaired.before,
-            after=repaired.after,
-            latency_ms=repaired.latency_ms,
-            bindings=repaired.bindings,
-            files=repaired.files,
-            instruction=repaired.instruction,
-            next_command=repaired.next_command,
-            layers=_layers(session, repaired),
-            input_scale=session.input_scale(repaired.pins) if repaired.ok else None,
-            trials=[*session.trials.records(), *(bench.builds.records if bench.builds else ())],
+            ok=conclusion.ok,
+            verdict=conclusion.verdict,
+            findings=session.located(repair.findings),
+            pinned=session.prepared.flow.in_order(pins),
+            before=trials["plain"].score if trials else None,
+            after=after,
+            latency_ms={name: ms for name, trial in trials.items() for ms in trial.latencies if ms},
+            bindings=trials["plain"].bindings if conclusion.verdict is Verdict.CLEAN else [],
+            files=delivered.files,
+            instruction=delivered.instruction,
+            next_command=delivered.next_command,
+            layers=_layers(study, repair.findings, pins, emulate=bool(trials)),
+            input_scale=study.input_scale(pins) if conclusion.ok else None,
+            trials=[r for v in dict.fromkeys([session.emulator, verifier]) for r in v.records],
             invocation=command,
-            **bench.results(),
+            **session.results(study.samples, verifier, after, notes),
         )
         session.prepared.converter.forget_weights()  # Windows cannot move a file that is mapped.
         return publish(result, folder, session.prepared.flow, DELIVERY)
 
 
-def _layers(session: Session, repaired: Repaired) -> list[Layer]:
+def _layers(study: Study, findings: list[Finding], pins: Pins, emulate: bool) -> list[Layer]:
     """Ranges over all samples, and emulated errors on the one that shows the fault best."""
-    prepared, pins = session.prepared, repaired.pins
+    prepared, reference = study.session.prepared, study.reference
     plain = mixed = {}
-    if repaired.verdict is not Verdict.NOT_PRECISION:
-        with session.progress.step("Comparing layers"):
-            cases, absorbed = [session.telling_case()], session.planner.absorbed
-            readings = emulated_readings(prepared, cases, (NO_PINS, pins), absorbed)
+    if emulate:
+        with study.session.progress.step("Comparing layers"):
+            readings = emulated_readings(
+                prepared, reference, [study.telling_case()], (NO_PINS, pins)
+            )
             plain, mixed = readings[NO_PINS], readings[pins]
-    extents, tolerance = session.reference.survey.extents, session.options.tolerance
-    return layer_table(prepared, extents, repaired.findings, pins, tolerance, plain, mixed)
+    extents, tolerance = reference.survey.extents, reference.judge.tolerance
+    return layer_table(prepared, extents, findings, pins, tolerance, plain, mixed)

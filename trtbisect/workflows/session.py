@@ -1,44 +1,35 @@
-"""The steps that the commands share: load the model, gather samples, run the reference."""
+"""What a command is given: the model, the options and the samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtbisect.backends.emulate import Emulator
 from trtbisect.core.arrays import Arrays, Extent, is_fp32
 from trtbisect.core.errors import InputError, TrtbisectError
 from trtbisect.core.files import scratch_folder
-from trtbisect.core.findings import Cause, Finding
+from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
-from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.progress import Progress
-from trtbisect.core.results import BackendInfo, InputScale, SamplesInfo
-from trtbisect.diagnose.input_scale import probe_input_scale
+from trtbisect.core.results import BackendInfo, SamplesInfo
+from trtbisect.core.score import Score
 from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.read import Reader, read_model
-from trtbisect.platforms.targets import resolve_target
-from trtbisect.reference.cases import Case, Reference
-from trtbisect.reference.evidence import one_per_origin
+from trtbisect.platforms.targets import Target, resolve_target
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 from trtbisect.samples.collect import Collector
 from trtbisect.samples.flags import parse_ranges, trtexec_shapes
 from trtbisect.samples.given import keep_given, read_given
-from trtbisect.samples.profiles import Point, Profile, resolve_profiles
-from trtbisect.samples.regroup import batch_of
-from trtbisect.samples.sample import Sample, SampleSet
-from trtbisect.search.planner import Planner
-from trtbisect.search.repair import AIM
+from trtbisect.samples.profiles import Point, resolve_profiles
+from trtbisect.samples.sample import SampleSet
 from trtbisect.system.store import ArrayStore
-from trtbisect.verify.emulated import Trials
+from trtbisect.verify.emulated import EmulatedVerifier
+from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.provenance import versions
 from trtbisect.workflows.sources import Source, resolve_source
-
-_SLOW_SECONDS = 0.5
 
 
 class BrokenSource(TrtbisectError):
@@ -74,13 +65,102 @@ def _settings(source: Source) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True)
+class Session:
+    """Nothing has run yet, so a command can first check the rest of its input."""
+
+    source: Source
+    prepared: PreparedModel
+    collector: Collector
+    emulator: EmulatedVerifier
+    target: Target | None
+    progress: Progress
+    resources: ExitStack
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        prepared: PreparedModel,
+        progress: Progress,
+        store: ArrayStore,
+        resources: ExitStack,
+    ) -> "Session":
+        options, inputs = source.options, prepared.inputs
+        target = resolve_target(options.jetpack, options.tensorrt)
+        profiles, points = resolve_profiles(inputs, options.shape_bounds, options.shapes)
+        collector = Collector(prepared.flow, inputs, prepared.half_inputs, profiles, points, store)
+        emulator = EmulatedVerifier(prepared, options)
+        return cls(source, prepared, collector, emulator, target, progress, resources)
+
+    @property
+    def options(self) -> Options:
+        return self.source.options
+
+    @property
+    def store(self) -> ArrayStore:
+        return self.collector.store
+
+    @property
+    def protected(self) -> list[Path]:
+        """The user's files, which no output may replace."""
+        return [*self.source.files, *self.prepared.files]
+
+    def at(self, points: Sequence[Point]) -> "Session":
+        """For these shapes, in place of those that the flags name."""
+        return replace(self, collector=replace(self.collector, profiles=(), points=points))
+
+    def supplied_samples(self) -> SampleSet | None:
+        if not self.options.has_samples:
+            return None
+        inputs, half_inputs = self.prepared.inputs, self.prepared.half_inputs
+        given = keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
+        return self.collector.supplied(given, self._accepts)
+
+    def generated_samples(self, plain: bool) -> SampleSet:
+        options = self.options
+        ranges = {} if options.val_range is None else parse_ranges(options.val_range)
+        return self.collector.generated(ranges, options.seed, plain, self._accepts)
+
+    def _accepts(self, feeds: Arrays) -> bool:
+        try:
+            results = Executor(self.prepared.analysed, self.options.timeout).walk(feeds)
+        except KernelError:
+            return False
+        return not any(is_fp32(result) and Extent.of(result).has_nan for result in results.values())
+
+    def located(self, findings: list[Finding]) -> list[Finding]:
+        """With their places in the PyTorch source, and followed by its warnings."""
+        return [*with_sources(findings, self.prepared.flow), *self.source.findings]
+
+    def results(
+        self, samples: SampleSet, verifier: Verifier, score: Score | None, notes: Iterable[str]
+    ) -> dict[str, Any]:
+        """The fields of `Analysis` that every command fills in alike. `score` is the verdict's."""
+        shapes = list(dict.fromkeys(trtexec_shapes(sample.shapes) for sample in samples.samples))
+        notes = [*self.source.notes, *self.prepared.notes, *notes, *samples.notes, *verifier.notes]
+        return _settings(self.source) | {
+            "backend": verifier.info,
+            "builds": verifier.builds,
+            "samples": SamplesInfo(samples.count, samples.generated, len(samples.samples), shapes),
+            "unchecked": self.prepared.unchecked,
+            "allowances": score.allowances if score else (),
+            "judged_by_emulator": score.emulated if score else (),
+            "notes": list(dict.fromkeys(notes)),
+        }
+
+
 @contextmanager
 def open_session(
-    model: object, options: Options, progress: Progress, read: Reader = read_model
-) -> Iterator["Session"]:
+    model: object,
+    options: Options,
+    progress: Progress,
+    read: Reader = read_model,
+    protected: Sequence[Path] = (),
+) -> Iterator[Session]:
     with ExitStack() as resources:
         scratch = resources.enter_context(scratch_folder())
-        source = resolve_source(model, options, scratch, progress)
+        source = resolve_source(model, options, scratch, progress).protecting(list(protected))
         if source.onnx is None or source.broken:
             raise BrokenSource(source)
         try:
@@ -88,156 +168,6 @@ def open_session(
                 prepared = PreparedModel.load(
                     source.onnx, options.precision, options.accumulate, read
                 )
-            yield Session(source, prepared, progress, ArrayStore(scratch), resources)
+            yield Session.of(source, prepared, progress, ArrayStore(scratch), resources)
         except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error
-
-
-class Session:
-    """Nothing runs until `start` or `use`, so a command can first check the rest of its input."""
-
-    samples: SampleSet
-    reference: Reference
-
-    def __init__(
-        self,
-        source: Source,
-        prepared: PreparedModel,
-        progress: Progress,
-        store: ArrayStore,
-        resources: ExitStack,
-    ) -> None:
-        self.source = source
-        self.prepared = prepared
-        self.options = options = source.options
-        self.progress = progress
-        self.store = store
-        self.resources = resources
-        self.target = resolve_target(options.jetpack, options.tensorrt)
-        self.notes = [*source.notes, *prepared.notes]
-        self.protected = [*source.files, *prepared.files]
-        """The user's files, which no output may replace."""
-        profiles, points = resolve_profiles(prepared.inputs, options.shape_bounds, options.shapes)
-        self.collector = Collector(
-            prepared.flow, prepared.inputs, prepared.half_inputs, profiles, points, store
-        )
-        results = [target.name for target in prepared.targets]
-        self.emulator = Emulator(prepared.converter, results, options.timeout, options.accumulate)
-
-    def fork(self, points: Sequence[Point] = ()) -> "Session":
-        """A fresh session on the same model, for other shapes or samples."""
-        fork = Session(self.source, self.prepared, self.progress, self.store, self.resources)
-        fork.collector = replace(fork.collector, profiles=(), points=points)
-        return fork
-
-    def given_samples(self) -> list[Sample]:
-        """The user's own, as they came. Empty if there are none."""
-        if not self.options.has_samples:
-            return []
-        inputs, half_inputs = self.prepared.inputs, self.prepared.half_inputs
-        return keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
-
-    def start(self) -> None:
-        if given := self.given_samples():
-            self.use(self.collector.supplied(given, self.accepts))
-            return
-        self.use(self._generate(plain=False))
-        faults = self.fp32_faults()
-        if faults and all(fault.cause is Cause.NAN_IN_FP32 for fault in faults):
-            # Silence and negative values were our idea. The model may never meet them.
-            note = (
-                f"On generated silence or negative values {faults[0].node!r} gives NaN or infinity "
-                "even in fp32, so only plain noise was used. Guard it if real inputs can be so."
-            )
-            self.use(self._generate(plain=True))
-            if not self.fp32_faults():
-                self.samples = replace(self.samples, notes=(note,))
-
-    def use(self, samples: SampleSet) -> None:
-        options = self.options
-        self.samples = samples
-        self.reference = Reference(self.prepared, self.store, options.headroom, options.timeout)
-        self.reference.add(sorted(samples.samples, key=lambda sample: sample.size), self.progress)
-
-    def _generate(self, plain: bool) -> SampleSet:
-        options = self.options
-        ranges = {} if options.val_range is None else parse_ranges(options.val_range)
-        return self.collector.generated(ranges, options.seed, plain, self.accepts)
-
-    def accepts(self, feeds: Arrays) -> bool:
-        try:
-            results = Executor(self.prepared.analysed, self.options.timeout).walk(feeds)
-        except KernelError:
-            return False
-        return not any(is_fp32(result) and Extent.of(result).has_nan for result in results.values())
-
-    def fp32_faults(self) -> list[Finding]:
-        return one_per_origin(self.reference.survey.non_finite.findings, self.prepared.flow)
-
-    @cached_property
-    def trials(self) -> Trials:
-        tolerance = self.options.tolerance
-        return Trials(self.emulator, self.reference.judge, tolerance, AIM * tolerance)
-
-    @cached_property
-    def planner(self) -> Planner:
-        tolerance, generated = self.options.tolerance, self.samples.generated
-        return Planner(
-            self.prepared, self.reference, self.trials, tolerance, self.progress, generated
-        )
-
-    @cached_property
-    def profiles(self) -> list[Profile]:
-        """What an engine needs: the user's profiles, completed from the samples."""
-        seen = [sample.shapes for sample in self.samples.samples]
-        given = self.collector.profiles or [Profile({}, {}, {})]
-        return [profile.completed(self.prepared.inputs, seen) for profile in given]
-
-    def telling_case(self) -> Case:
-        """The smallest case that fails with no pins, or else the smallest of all."""
-        cases, tolerance = self.reference.cases, self.options.tolerance
-        failing = self.trials.missing(NO_PINS, cases, tolerance)
-        case = min(failing or cases, key=lambda case: case.sample.size)
-        if row := self._one_row(case, self.trials.score(NO_PINS, [case]).row or 0):
-            (smaller,) = row.reference.cases
-            if not failing or row.trials.missing(NO_PINS, [smaller], tolerance):
-                return smaller
-        return case
-
-    def input_scale(self, pins: Pins) -> InputScale | None:
-        if not (ranges := self.samples.ranges):
-            return None
-        with self.progress.step("Probing larger inputs"):
-            case = (self._one_row(self.reference.cases[0], 0) or self).reference.cases[0]
-            return probe_input_scale(self.prepared, case, ranges, pins, self.options.timeout)
-
-    def _one_row(self, case: Case, row: int) -> "Session | None":
-        """A session on one row of a case, if the case is slow to run and the model allows it."""
-        if (case.sample.batch or 1) == 1 or self.reference.seconds_per_case < _SLOW_SECONDS:
-            return None
-        fork = self.fork()
-        fork.progress = Progress()
-        try:
-            fork.use(
-                replace(
-                    self.samples, samples=[batch_of([(case.sample, row)], self.prepared.inputs)]
-                )
-            )
-        except InputError:
-            return None
-        return fork
-
-    def located(self, findings: list[Finding]) -> list[Finding]:
-        """With their places in the PyTorch source, and followed by its warnings."""
-        return [*with_sources(findings, self.prepared.flow), *self.source.findings]
-
-    def common_results(self) -> dict[str, Any]:
-        """The fields of `Analysis` that every command fills in alike."""
-        samples = self.samples
-        shapes = list(dict.fromkeys(trtexec_shapes(sample.shapes) for sample in samples.samples))
-        return _settings(self.source) | {
-            "backend": self.emulator.info,
-            "samples": SamplesInfo(samples.count, samples.generated, len(samples.samples), shapes),
-            "unchecked": self.prepared.unchecked,
-            "notes": list(dict.fromkeys([*self.notes, *samples.notes])),
-        }

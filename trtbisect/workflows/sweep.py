@@ -1,32 +1,36 @@
 """`trtbisect sweep`: a verdict for each batch size and profile."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trtbisect.core.arrays import Extent
+from trtbisect.core.candidate import PLAIN, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import write_text
-from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options, StrPath
-from trtbisect.core.plan import Pins, Plan
+from trtbisect.core.plan import Plan
 from trtbisect.core.progress import Progress
-from trtbisect.core.results import Cell, Layer, SweepResult
+from trtbisect.core.results import Cell, SweepResult
+from trtbisect.core.score import Score
 from trtbisect.diagnose.layers import layer_table
-from trtbisect.diagnose.pattern import Observation, describe
+from trtbisect.diagnose.pattern import describe
 from trtbisect.graph.places import pins_of
 from trtbisect.reference.evidence import one_per_origin
 from trtbisect.report.tables import csv_text, junit_text
 from trtbisect.report.text import plural
 from trtbisect.samples.grid import DYNAMIC, STATIC, parse_range, parse_sizes
 from trtbisect.samples.inputs import batch_size
-from trtbisect.workflows.bench import Bench
+from trtbisect.verify.verifier import Verifier
+from trtbisect.workflows.delivery import Delivered, Destination
 from trtbisect.workflows.out_folder import DELIVERY, REPORTS, OutFolder, delivered_names
 from trtbisect.workflows.provenance import invocation
 from trtbisect.workflows.publish import publish, publish_report
-from trtbisect.workflows.repairing import Repairer
+from trtbisect.workflows.run import conclude
 from trtbisect.workflows.session import BrokenSource, Session, open_session
+from trtbisect.workflows.study import measure
 from trtbisect.workflows.sweep_grid import Grid
+from trtbisect.workflows.verifiers import find_builders, verifying
 
 _USUAL_BATCHES = (1, 2, 4, 8)
 
@@ -55,13 +59,22 @@ def sweep(
     plan, plan_files = Plan.given(plan or Plan(options.precision))
     options, notes = options.for_plan(plan.precision)
     try:
-        with open_session(model, options, progress) as session:
-            session.protected += plan_files
-            session.notes += notes
-            job = _Sweep(session, pins_of(plan, session.prepared.flow), fix, out)
-            job.folder.check_beside(csv, junit)
-            command = invocation("sweep", session.source.label, options, **flags, **more)
-            result = job.run(Grid(session, *_defaults(session, sizes, profiles), axes), command)
+        with open_session(model, options, progress, protected=plan_files) as session:
+            candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
+            builders = find_builders(session)
+            extras = bool(builders.backend or session.target)
+            names = delivered_names(extras, session.source.exported) if fix else REPORTS
+            folder = OutFolder.for_model(session.source.stem, out, session.protected, names)
+            folder.check_beside(csv, junit)
+            grid = Grid(session, *_defaults(session, sizes, profiles), axes)
+            with verifying(session, builders, folder, "sweep") as verifier:
+                destination = Destination(folder, builders) if fix else None
+                result = _sweep(
+                    session, grid, verifier, candidate, destination, notes + builders.notes
+                )
+                command = invocation("sweep", session.source.label, options, **flags, **more)
+                result = replace(result, invocation=command)
+                result = publish(result, folder, session.prepared.flow, DELIVERY if fix else ())
     except BrokenSource as broken:
         result = SweepResult(
             cells=[],
@@ -70,8 +83,7 @@ def sweep(
             summary=str(broken),
             **broken.results(),
         )
-        source = broken.source.protecting(plan_files)
-        result = publish_report(result, source, out, progress, beside=[csv, junit])
+        result = publish_report(result, broken.source, out, progress, beside=[csv, junit])
     if csv:
         write_text(Path(csv).expanduser(), csv_text(Cell, result.cells))
     if junit:
@@ -96,70 +108,48 @@ def _defaults(
     return sizes, profiles or [STATIC, *dynamic]
 
 
-class _Sweep:
-    def __init__(self, session: Session, pins: Pins, fix: bool, out: StrPath | None) -> None:
-        self._session = session
-        self._pins = pins
-        self._fix = fix
-        self._bench = Bench(session)
-        extras = self._bench.real or bool(session.target)
-        names = delivered_names(extras, session.source.exported) if fix else REPORTS
-        self.folder = OutFolder.for_model(session.source.stem, out, session.protected, names)
-
-    def run(self, grid: Grid, command: str) -> SweepResult:
-        session, bench, pins = self._session, self._bench, self._pins
-        session.samples = grid.samples
-        with bench.working(self.folder, "sweep", grid.cases):
-            if bench.builds:
-                bench.builds.expected = len(grid.engines)
-            observations, findings = grid.observe(pins, bench.builds)
-            follows, summary = describe(observations)
-            delivered: dict[str, Any] = {}
-            if self._fix and not any(spot.faults for spot in grid.spots):
-                session.use(grid.samples)
-                units = [engine.unit for engine in grid.engines]
-                repaired = Repairer(session, bench, self.folder, units).repair()
-                findings = repaired.findings
-                if repaired.ok:
-                    pins = repaired.pins
-                    delivered = {
-                        "plain_cells": _cells(observations),
-                        "files": repaired.files,
-                        "instruction": repaired.instruction,
-                        "next_command": repaired.next_command,
-                    }
-                if repaired.ok and pins:
-                    observations, _ = grid.observe(pins, bench.builds)
-                    summary += f" With {plural(len(pins), 'pin')}: {describe(observations)[1]}"
-            cells = _cells(observations)
-            findings = one_per_origin(findings, session.prepared.flow)
-            result = SweepResult(
-                ok=all(cell.ok for cell in cells) and (bool(delivered) or not self._fix),
-                cells=cells,
-                first_failing_batch=min(
-                    (cell.batch for cell in cells if not cell.ok), default=None
-                ),
-                follows=follows,
-                summary=summary,
-                findings=session.located(findings),
-                pinned=session.prepared.flow.in_order(pins & session.prepared.flow.nodes.keys()),
-                layers=self._layers(grid, findings, pins),
-                invocation=command,
-                **delivered,
-                **bench.results(),
-            )
-            return publish(
-                result, self.folder, session.prepared.flow, DELIVERY if self._fix else ()
-            )
-
-    def _layers(self, grid: Grid, findings: list[Finding], pins: Pins) -> list[Layer]:
-        extents: dict[str, Extent] = {}
-        for spot in grid.spots:
-            for name, extent in spot.session.reference.survey.extents.items():
-                extents[name] = extents.get(name, extent) | extent
-        tolerance = self._session.options.tolerance
-        return layer_table(self._session.prepared, extents, findings, pins, tolerance, {}, {})
-
-
-def _cells(observations: Sequence[Observation]) -> list[Cell]:
-    return [observation.cell for observation in observations]
+def _sweep(
+    session: Session,
+    grid: Grid,
+    verifier: Verifier,
+    candidate: Candidate,
+    fix_into: Destination | None,
+    notes: list[str],
+) -> SweepResult:
+    verifier.expected_builds = len(grid.builds)
+    observations, findings = grid.observe(candidate, verifier)
+    follows, summary = describe(observations)
+    prepared, delivered, plain_cells = session.prepared, Delivered(), []
+    if fix_into and not any(row.faults for row in grid.rows):
+        workloads = [build.workload for build in grid.builds]
+        conclusion = conclude(measure(session, grid.samples), verifier, workloads, fix_into)
+        findings, delivered = conclusion.repair.findings, conclusion.delivered
+        notes = [*notes, *conclusion.repair.notes, *delivered.notes]
+        if conclusion.repair.candidate:
+            candidate, plain_cells = conclusion.repair.candidate, [o.cell for o in observations]
+        if candidate != PLAIN:
+            observations, _ = grid.observe(candidate, verifier)
+            count = len(conclusion.repair.causes)
+            summary += f" With {plural(count, 'pin')}: {describe(observations)[1]}"
+    cells, pins = [item.cell for item in observations], prepared.converter.in_fp32(candidate)
+    findings = one_per_origin(findings, prepared.flow)
+    extents: dict[str, Extent] = {}
+    for study in filter(None, (row.study for row in grid.rows)):
+        for name, extent in study.reference.survey.extents.items():
+            extents[name] = extents.get(name, extent) | extent
+    score = Score.worst(item.score for item in observations)
+    return SweepResult(
+        ok=all(cell.ok for cell in cells) and (bool(delivered.files) or not fix_into),
+        cells=cells,
+        plain_cells=plain_cells,
+        first_failing_batch=min((cell.batch for cell in cells if not cell.ok), default=None),
+        follows=follows,
+        summary=summary,
+        findings=session.located(findings),
+        pinned=prepared.flow.in_order(pins),
+        layers=layer_table(prepared, extents, findings, pins, verifier.tolerance, {}, {}),
+        files=delivered.files,
+        instruction=delivered.instruction,
+        next_command=delivered.next_command,
+        **session.results(grid.samples, verifier, score, notes),
+    )

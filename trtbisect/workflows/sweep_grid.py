@@ -1,18 +1,14 @@
 """The cells of a sweep: their samples, their engines and their verdicts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from trtbisect.backends.protocol import Build
-from trtbisect.core.candidate import FP32, Candidate
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Cause, Finding
-from trtbisect.core.plan import Pins
 from trtbisect.core.results import Cell
-from trtbisect.core.score import Score
-from trtbisect.diagnose.explain import diagnose
+from trtbisect.core.score import Outcome, Score
 from trtbisect.diagnose.pattern import Observation
-from trtbisect.judge.engine_judge import EngineJudge
 from trtbisect.reference.cases import Case
 from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.samples import grid
@@ -20,38 +16,34 @@ from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Point, Profile
 from trtbisect.samples.regroup import Row, alike_rows, batch_of, batches
 from trtbisect.samples.sample import SampleSet
-from trtbisect.search.bisection import Outcome
-from trtbisect.search.repair import AIM
-from trtbisect.verify.builds import Builds
-from trtbisect.verify.engine import Unit
+from trtbisect.verify.verifier import Trial, Verifier, Workload
 from trtbisect.workflows.session import Session
-
-
-@dataclass(eq=False)
-class Spot:
-    """One batch size at one shape, with the same rows as at every other batch size."""
-
-    batch: int
-    shapes: Point
-    session: Session
-    cases: list[Case] = field(default_factory=list)
-    probes: list[tuple[Case, Case]] = field(default_factory=list)
-    faults: list[Finding] = field(default_factory=list)
-    """Why it fails even in fp32."""
+from trtbisect.workflows.study import Study, measure
 
 
 @dataclass(frozen=True, eq=False)
-class Engine:
+class GridRow:
+    """One batch size at one shape, with the same rows of data as at every other batch size."""
+
+    batch: int
+    shapes: Point
+    study: Study | None
+    faults: list[Finding]
+    """Why it fails even in fp32."""
+    moved: Sequence[tuple[Case, Case]] = ()
+
+    @property
+    def cases(self) -> list[Case]:
+        return self.study.reference.cases if self.study else []
+
+
+@dataclass(frozen=True, eq=False)
+class GridBuild:
+    """The cells that one engine serves."""
+
     profile: str
-    spots: list[Spot]
-    unit: Unit
-
-
-@dataclass(frozen=True)
-class Measured:
-    scores: Sequence[Score]
-    moved: Sequence[Score] = ()
-    latency: float | None = None
+    rows: list[GridRow]
+    workload: Workload
 
 
 class Grid:
@@ -62,20 +54,15 @@ class Grid:
         self._inputs = inputs = session.prepared.inputs
         ranges = grid.parse_profiles(profiles, sizes)
         _require_batch_axis(session, sizes)
-        self.pool, groups = self._rows(sizes[0], [grid.parse_axis(text, inputs) for text in axes])
-        self.spots = [self._spot(rows, size) for rows in groups for size in sizes]
-        self.engines = [engine for span in ranges for engine in self._engines(span)]
+        self.pool, groups = self._data(sizes[0], [grid.parse_axis(text, inputs) for text in axes])
+        self.rows = [self._row(rows, size) for rows in groups for size in sizes]
+        self.builds = [build for span in ranges for build in self._builds(span)]
 
     @property
     def samples(self) -> SampleSet:
-        samples = [case.sample for spot in self.spots for case in spot.cases]
-        return replace(self.pool, samples=samples)
+        return replace(self.pool, samples=[case.sample for row in self.rows for case in row.cases])
 
-    @property
-    def cases(self) -> list[Case]:
-        return [case for spot in self.spots for case in spot.cases]
-
-    def _rows(
+    def _data(
         self, least: int, axes: Sequence[tuple[list[grid.Axis], list[int]]]
     ) -> tuple[SampleSet, list[list[Row]]]:
         """Rows of every shape that the flags name, so that no corner of a profile is left out."""
@@ -84,13 +71,9 @@ class Grid:
             grid.with_batch(point, least, self._inputs) for point in session.collector.points
         )
         points = list({trtexec_shapes(point): point for point in resized}.values())
-        if given := session.given_samples():
-            if axes:
-                raise InputError(
-                    "--axis is for generated inputs. Supply samples of each size instead."
-                )
-            pool = session.fork(points).collector.supplied(given, session.accepts)
-        else:
+        if axes and session.options.has_samples:
+            raise InputError("--axis is for generated inputs. Supply samples of each size instead.")
+        if (pool := session.at(points).supplied_samples()) is None:
             pools = [self._generate(point) for point in points or [{}]]
             if axes:
                 shapes = (grid.axis_points(pool.samples[0].shapes, axes) for pool in pools)
@@ -106,67 +89,54 @@ class Grid:
         return pool, groups
 
     def _generate(self, point: Point) -> SampleSet:
-        fork = self._session.fork([point])
-        fork.start()
-        return fork.samples
+        return measure(self._session.at([point])).samples
 
-    def _spot(self, rows: list[Row], size: int) -> Spot:
-        session = self._session.fork()
-        shapes = batch_of(rows[:1], self._inputs).shapes
-        spot = Spot(size, grid.with_batch(shapes, size, self._inputs), session)
-        session.collector.require_room(spot.shapes)
+    def _row(self, rows: list[Row], size: int) -> GridRow:
+        inputs = self._inputs
+        shapes = grid.with_batch(batch_of(rows[:1], inputs).shapes, size, inputs)
+        self._session.collector.require_room(shapes)
         try:
-            session.use(replace(self.pool, samples=list(batches(rows, size, self._inputs))))
+            study = measure(
+                self._session, replace(self.pool, samples=list(batches(rows, size, inputs)))
+            )
         except BakedBatch as baked:
-            spot.faults = [Finding(Cause.BAKED_BATCH, str(baked), baked.node, "Reshape")]
-            return spot
-        spot.cases, spot.faults = list(session.reference.cases), session.fp32_faults()
-        if size > 1 and not spot.faults:
-            neighbours = [rows[-1 - index % max(len(rows) - 1, 1)] for index in range(size - 1)]
-            moved = session.reference.run(batch_of([*neighbours, rows[0]], self._inputs))
-            spot.probes = [(spot.cases[0], moved)]
-        return spot
+            return GridRow(
+                size, shapes, None, [Finding(Cause.BAKED_BATCH, str(baked), baked.node, "Reshape")]
+            )
+        reference = study.reference
+        if size == 1 or reference.faults:
+            return GridRow(size, shapes, study, reference.faults)
+        neighbours = [rows[-1 - index % max(len(rows) - 1, 1)] for index in range(size - 1)]
+        moved = reference.run(batch_of([*neighbours, rows[0]], inputs))
+        return GridRow(size, shapes, study, [], [(reference.cases[0], moved)])
 
-    def _engines(self, span: grid.BatchRange | None) -> Iterator[Engine]:
+    def _builds(self, span: grid.BatchRange | None) -> Iterator[GridBuild]:
         if span is None:
-            for spot in self.spots:
-                static = Profile({}, {}, {}).completed(self._inputs, [spot.shapes])
-                yield Engine(grid.STATIC, [spot], _unit(static, [spot]))
+            for row in self.rows:
+                static = Profile({}, {}, {}).completed(self._inputs, [row.shapes])
+                yield GridBuild(grid.STATIC, [row], _workload(static, [row]))
         else:
-            spots = [spot for spot in self.spots if span.holds(spot.batch)]
-            profile = span.profile([spot.shapes for spot in spots], self._inputs)
-            yield Engine(str(span), spots, _unit(profile, spots))
+            rows = [row for row in self.rows if span.holds(row.batch)]
+            profile = span.profile([row.shapes for row in rows], self._inputs)
+            yield GridBuild(str(span), rows, _workload(profile, rows))
 
-    def observe(self, pins: Pins, builds: Builds | None) -> tuple[list[Observation], list[Finding]]:
-        tolerance = self._session.options.tolerance
-        emulated = {} if builds else {spot: self._emulate(spot, pins) for spot in self.spots}
-        findings = {
-            spot: spot.faults or diagnose(spot.session.planner, pins) for spot in self.spots
-        }
-        observations = []
-        for engine in self.engines:
-            measured = _on_engine(engine, pins, builds) if builds else emulated
-            for spot in engine.spots:
-                seen = measured.get(spot, Measured([]))
-                score = Score.worst([*seen.scores, *seen.moved])
-                ok = not spot.faults and score.passes(tolerance)
-                origins = (f.node for f in findings[spot] if f.cause is not Cause.LOW_HEADROOM)
-                cell = Cell(
-                    spot.batch,
-                    engine.profile,
-                    ok,
-                    trtexec_shapes(spot.shapes),
-                    None if spot.faults else score.error,
-                    str(spot.faults[0].cause) if spot.faults else score.problem,
-                    None if ok else next(origins, None),
-                    seen.latency,
-                )
-                row_shapes = trtexec_shapes(grid.with_batch(spot.shapes, 1, self._inputs))
-                passing = any(item.passes(tolerance) for item in seen.scores)
-                moved = any(item.problem for item in seen.moved)
-                observations.append(Observation(cell, row_shapes, passing, moved))
-        found = [finding for some in findings.values() for finding in some]
-        if builds and any(not item.cell.ok and not item.cell.origin for item in observations):
+    def observe(
+        self, candidate: Candidate, verifier: Verifier
+    ) -> tuple[list[Observation], list[Finding]]:
+        observations, found = [], []
+        for build in self.builds:
+            trials = _trials(build, candidate, verifier)
+            for row in build.rows:
+                trial = trials.get(row, Trial(Outcome.BAD))
+                findings = row.faults
+                if row.study and not findings:
+                    findings = row.study.planner.findings(candidate.pins, trial.passed)
+                found += findings
+                observations.append(self._observation(row, build.profile, trial, findings))
+        if (
+            any(not item.cell.ok and not item.cell.origin for item in observations)
+            and verifier.builds
+        ):
             message = (
                 "Some cells fail although the emulator sees no fault there. `trtbisect run` at "
                 "their shapes, or --fix, tells whether fp32 fails too and finds the guilty nodes."
@@ -174,25 +144,28 @@ class Grid:
             found.append(Finding(Cause.ENGINE_ONLY, message))
         return observations, found
 
-    def _emulate(self, spot: Spot, pins: Pins) -> Measured:
-        if spot.faults:
-            return Measured([])
-        session = spot.session
-        scores = [score for _, score in session.trials.each(pins, spot.cases)]
-        if not spot.probes or not Score.worst(scores).passes(session.options.tolerance):
-            return Measured(scores)
-        judge, threshold = (
-            EngineJudge(session.prepared, spot.cases),
-            AIM * session.options.tolerance,
+    def _observation(
+        self, row: GridRow, profile: str, trial: Trial, findings: list[Finding]
+    ) -> Observation:
+        score, own = Score.worst(trial.scores), len(row.cases)
+        origins = (f.node for f in findings if f.cause is not Cause.LOW_HEADROOM)
+        cell = Cell(
+            row.batch,
+            profile,
+            trial.passed,
+            trtexec_shapes(row.shapes),
+            None if row.faults else score.error,
+            str(row.faults[0].cause) if row.faults else score.problem,
+            None if trial.passed else next(origins, None),
+            next(iter(trial.latencies), None),
         )
-        with session.emulator.build(
-            Build(FP32 if pins is None else Candidate.pinning(pins))
-        ) as engine:
-            moved = [
-                judge.position_score(list(engine.run([c.job for c in pair])), pair, threshold)
-                for pair in spot.probes
-            ]
-        return Measured(scores, moved)
+        return Observation(
+            cell,
+            score,
+            trtexec_shapes(grid.with_batch(row.shapes, 1, self._inputs)),
+            any(item.passes(self._session.options.tolerance) for item in trial.scores[:own]),
+            any(item.problem for item in trial.scores[own:]),
+        )
 
 
 def _require_batch_axis(session: Session, sizes: Sequence[int]) -> None:
@@ -207,34 +180,31 @@ def _require_batch_axis(session: Session, sizes: Sequence[int]) -> None:
             )
 
 
-def _unit(profile: Profile, spots: Sequence[Spot]) -> Unit:
-    sound = [spot for spot in spots if not spot.faults]
-    return Unit(
+def _workload(profile: Profile, rows: Sequence[GridRow]) -> Workload:
+    sound = [row for row in rows if not row.faults]
+    return Workload(
         [profile],
-        [case for spot in sound for case in spot.cases],
-        [spot.cases[0] for spot in sound],
-        [probe for spot in sound for probe in spot.probes],
+        [case for row in sound for case in row.cases],
+        [row.cases[0] for row in sound],
+        [pair for row in sound for pair in row.moved],
     )
 
 
-def _on_engine(engine: Engine, pins: Pins, builds: Builds) -> dict[Spot, Measured]:
-    unit, sound = engine.unit, [spot for spot in engine.spots if not spot.faults]
+def _trials(build: GridBuild, candidate: Candidate, verifier: Verifier) -> dict[GridRow, Trial]:
+    """The build's trial, split among its rows."""
+    workload, sound = build.workload, [row for row in build.rows if not row.faults]
     if not sound:
         return {}
-    tested = builds.test(pins, unit)
-    if tested.outcome is Outcome.UNKNOWN and len(sound) == len(engine.spots):
-        builds.baseline(pins, unit)
-    if not tested.scores:
-        # A check, or a build that a baked batch size broke, has one answer for the whole engine.
-        failed = Score(float("inf"), problem=tested.message)
-        return dict.fromkeys(sound, Measured([] if tested.outcome is Outcome.GOOD else [failed]))
-    scores = dict(zip([*unit.cases, *unit.probes], tested.scores, strict=True))
-    latencies = dict(zip(sound, tested.latencies, strict=False))
-    return {
-        spot: Measured(
-            [scores[case] for case in spot.cases],
-            [scores[probe] for probe in spot.probes],
-            latencies.get(spot),
-        )
-        for spot in sound
-    }
+    # A baked batch size may break the build itself, and that is a result.
+    check = verifier.baseline if len(sound) == len(build.rows) else verifier.check
+    trial = check(candidate, workload)
+    if not trial.scores:
+        failed = [] if trial.passed else [Score.failing(trial.message)]
+        return dict.fromkeys(sound, replace(trial, scores=failed))
+    scores = dict(zip([*workload.cases, *workload.moved], trial.scores, strict=True))
+    parts = {}
+    for index, row in enumerate(sound):
+        own = [scores[item] for item in (*row.cases, *row.moved)]
+        outcome = Outcome.GOOD if Score.worst(own).passes(verifier.tolerance) else Outcome.BAD
+        parts[row] = Trial(outcome, own, trial.latencies[index : index + 1])
+    return parts

@@ -61,7 +61,7 @@ class Converter:
         header.producer_name, header.producer_version = TOOL, VERSION
         # A model of custom operators alone may not import the standard domain that Cast is in.
         opsets = {"": 13, **self.model.opsets}
-        return Model(graph, rewrite.constants, rewrite.types, opsets, header)
+        return Model(graph, rewrite.constants, rewrite.types, opsets, header, self.model.defaults)
 
 
 class _Rewrite:

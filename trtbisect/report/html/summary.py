@@ -91,6 +91,7 @@ def _analysis(
     scale = result.input_scale
     rows = [
         *rows,
+        *words.judging_rows(result.allowances, result.judged_by_emulator),
         ("Samples", words.samples_text(result.samples)),
         ("Inputs", words.scale_text(scale) if scale else None),
     ]
@@ -158,6 +159,7 @@ def _precheck(result: PrecheckResult) -> Summary:
             ("Target", result.target.description),
             ("Unknown", ", ".join(open_checks)),
             ("Pins", result.pinning),
+            *words.judging_rows(result.score.allowances if result.score else ()),
             ("Samples", words.samples_text(result.samples)),
         ],
         instruction="This finds the pins:" if result.next_command else None,

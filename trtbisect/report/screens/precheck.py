@@ -14,7 +14,7 @@ from trtbisect.report.terminal import (
     note_rows,
     plain,
 )
-from trtbisect.report.text import plural, printable
+from trtbisect.report.text import judging_rows, plural, printable
 
 _STYLES = {Status.OK: "green", Status.WARNING: "yellow", Status.UNKNOWN: "dim", Status.FAIL: "red"}
 
@@ -36,6 +36,7 @@ def screen(result: PrecheckResult, verbose: bool) -> Screen:
     yield facts(
         [
             ("Clamped", listed(clamped, len(clamped) if verbose else 4)),
+            *judging_rows(result.score.allowances if result.score else ()),
             ("Samples", f"{generated}; pass --inputs to test your own." if generated else None),
             *note_rows(result.notes),
             ("Pins", result.pinning if result.next_command or verbose else None),

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from trtbisect.core.errors import StopSearch
 from trtbisect.core.plan import NO_PINS, Pins
-from trtbisect.search.bisection import Outcome, StopSearch, find_culprits
+from trtbisect.core.score import AIM, Outcome
+from trtbisect.search.bisection import find_culprits
 
-AIM = 0.2
-"""A repair aims at this share of the tolerance, so that it holds on other inputs."""
-
+# These bound the work of a search. They can change which pins it finds, but not what passes.
 FEWEST_TRIALS = 30
 
 _FEWEST_MISSES = 4
@@ -22,7 +22,7 @@ _MOST_BLIND_TRIALS = 120
 
 
 @dataclass(frozen=True)
-class Candidates:
+class PinPool:
     cheap: Sequence[str]
     """In graph order, so that a large set of them is a few long runs, with few Casts."""
     likeliest: Sequence[str]
@@ -37,36 +37,36 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Repair:
+class PinChoice:
     pins: Pins
     share: float
     """The share of the tolerance that the pins stay within."""
     minimal: bool
 
 
-def repair(
-    required: Pins, candidates: Candidates, meets: Callable[[Pins, float], bool], max_trials: int
-) -> Repair | None:
-    """None if not even pinning every candidate meets the tolerance.
+def cheapest_pins(
+    required: Pins, offer: PinPool, meets: Callable[[Pins, float], bool], max_trials: int
+) -> PinChoice | None:
+    """None if not even pinning every node meets the tolerance.
 
     Past `max_trials`, or FEWEST_TRIALS, a search is left just enough trials for one bisection.
     """
     trials, misses = max(max_trials, FEWEST_TRIALS), max(max_trials, _FEWEST_MISSES)
-    return _Repairer(candidates, meets, trials, misses).repair(required)
+    return _Narrowing(offer, meets, trials, misses).choose(required)
 
 
 @dataclass
-class _Repairer:
-    candidates: Candidates
+class _Narrowing:
+    offer: PinPool
     meets: Callable[[Pins, float], bool]
     trials_left: int
     misses_for_suspects: int
     """Suspects have been seen to do harm, so if trials are slow only the weakest are retried."""
 
-    def repair(self, required: Pins) -> Repair | None:
-        cheap = [name for name in self.candidates.cheap if name not in required]
-        costly = [name for name in self.candidates.costly if name not in required]
-        for pool, share in _cheap_attempts(cheap, costly, self.candidates):
+    def choose(self, required: Pins) -> PinChoice | None:
+        cheap = [name for name in self.offer.cheap if name not in required]
+        costly = [name for name in self.offer.costly if name not in required]
+        for pool, share in _cheap_attempts(cheap, costly, self.offer):
             if self.meets(required.union(pool), share):
                 return self._search(
                     required, self._without_spare_faults(required, pool, share), share
@@ -81,7 +81,7 @@ class _Repairer:
 
     def _without_spare_faults(self, base: Pins, pool: Sequence[str], share: float) -> Sequence[str]:
         """A harmless jump costs one trial here, rather than a search among its pins."""
-        faults = [fault.intersection(pool) for fault in self.candidates.faults]
+        faults = [fault.intersection(pool) for fault in self.offer.faults]
         if len(faults) > _FEW_FAULTS:
             return pool
         for fault in sorted(faults, key=len):
@@ -92,26 +92,26 @@ class _Repairer:
 
     def _with_matrices(
         self, all_cheap: Pins, cheap: list[str], costly: list[str], share: float
-    ) -> Repair:
+    ) -> PinChoice:
         """Find the least matrix work that must stay in fp32, then what it needs besides."""
         enough_for_a_few = (_FEW + 1) * (len(costly).bit_length() + 1)
         matrices = self._search(all_cheap, costly, share, enough_for_a_few)
         if len(matrices.pins - all_cheap) <= _FEW:
-            rest = self.repair(matrices.pins.difference(cheap)) or matrices
+            rest = self.choose(matrices.pins.difference(cheap)) or matrices
         else:
             # A large set is fitted to these samples, so it needs the widest margin.
             share = AIM if self.meets(all_cheap.union(costly), AIM) else share
             matrices = self._search(all_cheap, costly, share, self.trials_left * 2 // 3)
             rest = self._search(matrices.pins.difference(cheap), cheap, share)
-        return Repair(rest.pins, rest.share, rest.minimal and matrices.minimal)
+        return PinChoice(rest.pins, rest.share, rest.minimal and matrices.minimal)
 
     def _search(
         self, base: Pins, pool: Sequence[str], share: float, most: float = math.inf
-    ) -> Repair:
+    ) -> PinChoice:
         if self.meets(base, share):
-            return Repair(base, share, minimal=True)
+            return PinChoice(base, share, minimal=True)
 
-        chances = {name: _SUSPECT_CHANCE for name in pool if name in self.candidates.suspects}
+        chances = {name: _SUSPECT_CHANCE for name in pool if name in self.offer.suspects}
         misses_left = self.misses_for_suspects if len(chances) == len(pool) else math.inf
 
         def trial(chosen: Pins) -> Outcome:
@@ -125,21 +125,19 @@ class _Repairer:
 
         most = min(most, _MOST_BLIND_TRIALS + 3 * len(chances))
         budget = max(int(min(self.trials_left, most)), len(pool).bit_length() + 2)
-        found = find_culprits(
-            pool, trial, chances, self.candidates.twins_of, budget, _RECHECK_UP_TO
-        )
+        found = find_culprits(pool, trial, chances, self.offer.twins_of, budget, _RECHECK_UP_TO)
         pins = base.union(pool if found.items is None else found.items)
-        return Repair(pins, share, found.minimal)
+        return PinChoice(pins, share, found.minimal)
 
 
 def _cheap_attempts(
-    cheap: Sequence[str], costly: Sequence[str], candidates: Candidates
+    cheap: Sequence[str], costly: Sequence[str], offer: PinPool
 ) -> Iterator[tuple[Sequence[str], float]]:
     """Pools and goals, from the best bargain to the worst. The aim is worth only a few pins."""
-    ranked = list(filter(set(cheap).__contains__, candidates.likeliest))
-    hinted = [name for name in ranked if name in candidates.suspects]
-    others = [name for name in ranked if name not in candidates.suspects]
-    light = [name for name in costly if name in candidates.light]
+    ranked = list(filter(set(cheap).__contains__, offer.likeliest))
+    hinted = [name for name in ranked if name in offer.suspects]
+    others = [name for name in ranked if name not in offer.suspects]
+    light = [name for name in costly if name in offer.light]
     for share in (AIM, 0.5):
         yield [], share
         yield hinted, share

@@ -1,0 +1,130 @@
+"""A flip is excused only where the feed is right, and the margin was as small as its noise."""
+
+import numpy as np
+import pytest
+
+from tests.graphs import noise, save
+from trtbisect import Options, Progress
+from trtbisect.judge.allowances.reruns import reruns
+from trtbisect.workflows.session import open_session
+from trtbisect.workflows.study import measure
+
+DECISIONS = {
+    "Sign": ("float", "y = Sign(a)"),
+    "Cast": ("bool", "r = Relu(a) y = Cast<to = 9>(r)"),
+    "Hardmax": ("float", "y = Hardmax(a)"),
+    "Greater": ("bool", "y = Greater(a, zero)"),
+    "pixels": ("uint8", "s = Sigmoid(a) p = Mul(s, white) r = Round(p) y = Cast<to = 2>(r)"),
+}
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "clean"), (600, "fixed")])
+def test_near_ties_pass_and_a_bad_feed_does_not(name, offset, verdict, emulated):
+    kind, body = DECISIONS[name]
+    text = f"""g (float[N, 32] x) => ({kind}[N, 64] y) {{
+        [shift] far = Add(x, offset) back = Sub(far, offset) a = MatMul(back, w) {body} }}"""
+    scalars = {"offset": offset, "zero": 0, "white": 255}
+    save(text, w=noise(32, 64) / 6, **{key: np.float32(value) for key, value in scalars.items()})
+    np.save("x.npy", noise(2000, 32, seed=1))
+    report = emulated("--inputs=x.npy")
+    assert report["verdict"] == verdict
+    assert [item["name"] for item in report["allowances"]] == ["near_ties"]
+    assert [finding["node"] for finding in report["findings"]] == ["shift"] * bool(offset)
+
+
+@pytest.mark.parametrize("command", ["compare", "sweep"])
+def test_damage_fails_although_no_output_shows_it(command, emulated):
+    text = """g (float[N, 64] x) => (float[N, 64] y) {
+        [square] squares = Mul(x, x) root = Sqrt(squares) unit = Div(x, root)
+        faint = Mul(unit, little) y = Add(x, faint) }"""
+    save(text, little=np.float32(0.01))
+    np.save("x.npy", 300 * noise(4, 64))
+    report = emulated("--inputs=x.npy", command=command, code=1)
+    assert [(f["node"], f["cause"]) for f in report["findings"]] == [("square", "overflow")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = Exp(x) d = Add(e, one) r = Div(e, d) s = Sigmoid(x) up = Greater(x, one) "
+        "y = Where(up, s, r)",
+        "p = Softmax(x) q = Add(p, tiny) l = Log(q) y = Mul(p, l)",
+    ],
+)
+def test_what_the_graph_absorbs_is_no_damage(body, emulated):
+    text = f"g (float[N, 64] x) => (float[N, 64] y) {{ {body} }}"
+    save(text, one=np.float32(1), tiny=np.float32(1e-7))
+    np.save("x.npy", 5 * noise(4, 64))
+    assert emulated("--inputs=x.npy", command="compare")["findings"] == []
+
+
+def engine_passes(text, feeds, results, **weights):
+    """Whether each of these results would pass on an engine."""
+    save(text, **weights)
+    with open_session("model.onnx", Options(inputs=feeds), Progress()) as session:
+        (case,) = measure(session).reference.cases
+        model, ties = session.prepared.analysed, case.judge.near_ties
+        return [
+            case.judge.score(got, case.expected, reruns(model, ties, feeds, 0, {})).passes(0.05)
+            for got in results
+        ]
+
+
+def test_an_engine_may_take_the_runner_up_only_in_a_near_tie():
+    x = noise(2, 1000)
+    x[:, 950], x[:, 910], x[0, 3] = 5, 4.7, 4.999
+    results = [{"y": np.int64(ids)} for ids in ([3, 950], [910, 950], [950, 910], [950, 3])]
+    text = "g (float[N, 1000] x) => (int64[N] y) { y = ArgMax<axis = 1, keepdims = 0>(x) }"
+    assert engine_passes(text, {"x": x}, results) == [True, False, False, False]
+
+
+def test_near_ties_may_swap_rows_and_cross_the_cut():
+    text = """g (float[N, 50] x, float[50, 4] boxes) => (float[N, 20, 4] kept, int64[N, 20] index) {
+        scores, index = TopK(x, k) kept = Gather(boxes, index) }"""
+    x, boxes = np.linspace(5, 0, 50, dtype=np.float32)[None], 100 * noise(50, 4)
+    x[0, [1, 20]] = x[0, [0, 19]] - 1e-4
+    tied = [1, 0, *range(2, 19), 20]
+    orders = [(tied, 1), (tied, 1.2), (range(10, 30), 1), (range(19, -1, -1), 1)]
+    results = [
+        {"kept": boxes[None, list(order)] * np.float32(scale), "index": np.int64([order])}
+        for order, scale in orders
+    ]
+    passes = engine_passes(text, {"x": x, "boxes": boxes}, results, k=np.int64([20]))
+    assert passes == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("second", "may_appear"), [(0.1, False), (0.4999, True)])
+def test_only_a_detection_at_the_threshold_may_come_and_go(second, may_appear):
+    text = """g (float[1, 3, 4] boxes, float[1, 1, 3] scores) => (float[?, 4] y) {
+        kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        places = Gather<axis = 1>(kept, columns) y = GatherND(boxes, places) }"""
+    boxes = np.float32([[[0, 0, 9, 9], [20, 20, 40, 30], [50, 60, 70, 90]]]) + np.float32(0.3)
+    feeds = {"boxes": boxes, "scores": np.float32([[[0.9, second, 0.01]]])}
+    results = [{"y": boxes[0, kept]} for kept in ([0], [0, 1], [], [1])]
+    limits = {"most": np.int64([5]), "overlap": np.float32([0.5]), "least": np.float32([0.5])}
+    passes = engine_passes(text, feeds, results, columns=np.int64([0, 2]), **limits)
+    assert passes == [True, may_appear, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "mixing", "verdict"),
+    [
+        ("attention_mask", "y = Identity(back)", "clean"),
+        ("key_padding_mask", "y = Identity(back)", "fixed"),
+        ("attention_mask", "mean = ReduceMean<axes = [1]>(x) y = Add(back, mean)", "fixed"),
+    ],
+)
+def test_padding_is_what_the_mask_marks_and_the_real_tokens_ignore(name, mixing, verdict, emulated):
+    text = f"""g (float[N, 12, 16] x, int64[N, 12] {name}) => (float[N, 12, 16] y) {{
+        far = Add(x, offset) back = Sub(far, offset) {mixing} }}"""
+    save(text, offset=np.float32(3000 * (np.arange(12) >= 8))[:, None])
+    np.savez("inputs.npz", x=noise(2, 12, 16), **{name: np.tile(np.arange(12) < 8, (2, 1))})
+    assert emulated("--inputs=inputs.npz")["verdict"] == verdict
+
+
+def test_the_screen_names_each_allowance_beside_the_error_without_it(zoo, cli):
+    zoo("healthy_fillers")
+    for command in ("run", "compare", "sweep"):
+        ran = cli(command, "model.onnx", "--backend=emulate", "--inputs=inputs.npz")
+        assert ran.code == 0 and "mask fills; without that: error 1" in ran.out

@@ -1,0 +1,1 @@
+"""One module for each difference from the reference that is excused."""
