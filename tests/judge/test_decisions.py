@@ -33,6 +33,16 @@ def test_near_ties_pass_and_a_bad_feed_does_not(name, offset, verdict, emulated)
     assert [finding["node"] for finding in report["findings"]] == ["shift"] * bool(offset)
 
 
+def test_a_few_wrong_values_near_a_threshold_are_no_noise(emulated):
+    text = """g (float[N, 1] x, float[N, 1] base) => (float[N, 8] y) {
+        [shift] far = Add(x, base) back = Sub(far, base) on = Greater(back, edge)
+        gate = Cast<to = 1>(on) y = MatMul(gate, w) }"""
+    save(text, edge=np.float32(0.1), w=noise(1, 8))
+    faint = np.arange(64)[:, None] < 3
+    np.savez("inputs.npz", x=np.where(faint, 0.2, 3 + noise(64, 1) / 4), base=1000.5 * faint)
+    assert "shift" in emulated("--inputs=inputs.npz")["pinned"]
+
+
 @pytest.mark.parametrize("command", ["compare", "sweep"])
 def test_damage_fails_although_no_output_shows_it(command, emulated):
     text = """g (float[N, 64] x) => (float[N, 64] y) {

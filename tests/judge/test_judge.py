@@ -41,9 +41,20 @@ def test_scores_a_tenth_off_beside_boxes(count):
     assert not score(got, wanted).passes(0.05)
 
 
+def test_a_lone_score_beside_one_box_counts_where_the_graph_joins_them():
+    wanted, got = [[310, 200, 420, 330, 0.9]], [[310, 200, 420, 330, 0.7]]
+    assert not score(got, wanted, joined=True, has_probabilities=True).passes(0.05)
+
+
 def test_an_offset_hides_nothing():
     wanted = 3000 + noise(4, 16)
     assert not score(wanted.astype(np.float16), wanted).passes(0.05)
+
+
+@pytest.mark.parametrize("offsets", [[9000], [100, -200, 300, 500]])
+def test_a_column_that_varies_little_must_keep_that_variation(offsets):
+    wanted = offsets + noise(64, len(offsets))
+    assert not score(offsets + noise(64, len(offsets), seed=1), wanted).passes(0.05)
 
 
 def test_a_quiet_row_has_its_own_scale():

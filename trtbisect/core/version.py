@@ -1,2 +1,2 @@
 TOOL = "trtbisect"
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -1,5 +1,6 @@
 """The evidence about one model, and the findings that it supports. Nothing here runs a trial."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from functools import cached_property
 
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.plan import Pins
-from trtbisect.core.score import AIM
+from trtbisect.core.score import AIM, Score
 from trtbisect.diagnose.sensitivity import Suspect, faults_among, find_suspects, origin_among
 from trtbisect.graph.places import kinds
 from trtbisect.reference.cases import Case, Reference
@@ -66,11 +67,14 @@ class Diagnosis:
         """What damage and headroom demand, whether or not the samples pass."""
         return all_pins(self.hazards) | self.precautions
 
-    def trace(self, case: Case, pins: Pins, most_jumps: int) -> Pins:
+    def trace(self, case: Case, score: Score, pins: Pins, most_jumps: int) -> Pins:
         """Follows each jump in error back to its source. Returns the pins of the new suspects."""
         absorbed, threshold = self.reference.absorbed, AIM * self._tolerance
+        drowned = (
+            not score.passes(self._tolerance) and not self._tolerance < score.row_error < math.inf
+        )
         suspects, readings = find_suspects(
-            self.prepared, case, pins, absorbed, threshold, most_jumps
+            self.prepared, case, pins, absorbed, threshold, most_jumps, drowned
         )
         self.suspects += suspects
         for name, reading in readings.items():

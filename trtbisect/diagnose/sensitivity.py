@@ -40,9 +40,10 @@ def find_suspects(
     absorbed: set[str],
     threshold: float,
     most_jumps: int,
+    drowned: bool,
 ) -> tuple[list[Suspect], dict[str, Reading]]:
-    """Looks closely, at slices and whole numbers, only if the error of whole tensors shows none."""
-    for closely in (False, True):
+    """A `drowned` fault is looked for in slices and whole numbers, if whole tensors show none."""
+    for closely in (False, True)[: 1 + drowned]:
         lockstep = Lockstep(prepared, case.judge, pins, absorbed, threshold, closely=closely)
         lockstep.run(case)
         worst = sorted(lockstep.jumps.values(), key=lambda jump: -jump.error)[:most_jumps]

@@ -12,13 +12,13 @@ from trtbisect.judge.tensors import JudgedTensor
 
 # In tolerances. The worst slice of a sound model stays under 4, and a broken one passes 10.
 _SLICE_LIMIT = 6
-# In tolerances of its row's range. A value that is off by half of that is another value.
-_VALUE_LIMIT = 10
+# In tolerances of its row's range. A value that is off by 40% of that is another value.
+_VALUE_LIMIT = 8
 # Nobody acts on a probability that moves by a small part of one in a hundred.
 _LEAST_PROBABILITY = 0.01
-# Training leaves dead channels at next to nothing. Beside values that are this many times larger,
-# what lies below fp16's normal numbers is one.
-_DEAD_SHARE, _DEAD_SIZE = 1e-4, 6e-5
+# Training leaves dead channels at next to nothing, and a saturated unit gives little more. Beside
+# far larger slices, an error this small says nothing: in a long slice, and in a short one.
+_DEAD_SHARE, _DEAD_SIZE, _DEAD_IF_SHORT = 2e-5, 1e-5, 5
 # Past this, every fp32 number is whole.
 _LAST_FP32_INTEGER = 2.0**24
 
@@ -52,9 +52,10 @@ class Rules:
 
     def _is_new(self, row: Array) -> bool:
         """A row that is repeated to fill a batch is no further evidence, whatever its last bits."""
-        some = np.asarray(row.reshape(-1)[:: row.size // 64 + 1], np.float32)
+        some = np.append(row.reshape(-1)[:: row.size // 4 + 1], Extent.of(row).peak)
+        power = np.frexp(some[-1])[1]
         before = len(self._seen)
-        self._seen.add((some.view(np.uint32) >> 19).tobytes())
+        self._seen.add(np.append(np.rint(np.ldexp(some, 15 - power)), power).tobytes())
         return len(self._seen) > before
 
     def score(self, got: Array, wanted: Array, absolute: bool = False) -> Score:
@@ -78,8 +79,10 @@ class Rules:
         if not absolute:
             slice_errors = self._value_errors(largest, wanted, rows, peers)
             for key in _axes(values):
-                slices = self._slices(values, valid, key) if key[0] else rows
-                own_peers = Peers(slices) if key[0] else peers
+                slices, own_peers = rows, peers
+                if key[0] or _is_short(values, key):
+                    slices = self._slices(values, valid, key)
+                    own_peers = Peers(slices, joined=self._tensor.joined)
                 slice_errors = np.maximum(
                     slice_errors, self._slice_errors(error, key[0], slices, own_peers)
                 )
@@ -111,18 +114,23 @@ class Rules:
         error = along(error, axis)
         squares, length = sums_of_squares(error), error.shape[1] * error.shape[3]
         count = np.clip(slices.count, 1, length)
-        if axis and length < ENOUGH_VALUES:
+        if length < ENOUGH_VALUES:
             squares = squares.mean(0, keepdims=True)  # Short slices are pooled over the rows.
         dead = min(_DEAD_SHARE * peers.sizes[-1], _DEAD_SIZE) * bool(axis)
+        dead *= _DEAD_IF_SHORT if length < ENOUGH_VALUES else 1
         scale = np.maximum(self._scale(slices, peers), _SLICE_LIMIT * dead)
         worst = (np.sqrt(squares / count) / scale).max(1) / _SLICE_LIMIT
         # Slices that are much smaller than their neighbours' spread are an output of their own.
-        drowned = peers.sizes * ENOUGH_VALUES < slices.spread.max() * bool(axis)
+        loudest = peers.sizes[-1] if self._tensor.joined else slices.spread.max()
+        drowned = peers.sizes * ENOUGH_VALUES < loudest * bool(axis)
         for group in np.flatnonzero(drowned & (peers.sizes > _SLICE_LIMIT * dead)):
             members = peers.group_of(slices.size) == group
             norm = np.sqrt(np.sum(members * count * slices.size**2, 1))
             enough = np.sum(members * np.minimum(slices.filled, count), 1) >= ENOUGH_VALUES
-            norm = np.maximum(np.where(enough, norm, np.inf), self._tensor.has_probabilities)
+            norm = np.maximum(
+                np.where(enough | self._tensor.has_probabilities, norm, np.inf),
+                self._tensor.has_probabilities,
+            )
             worst = np.maximum(worst, np.sqrt(np.sum(members * squares, 1)) / norm)
         return worst
 

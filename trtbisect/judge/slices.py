@@ -18,9 +18,9 @@ ENOUGH_VALUES = 8
 _GAP, _CHANCE_VALUES = 8, 3
 # Every slice gets its neighbours' rounding noise, so none is judged on less of their spread.
 _LEAST_SPREAD = 1 / 4
-# Similar samples leave each of many columns nearly constant, and the signal lies across them.
-# An error of 2% of their size, which sound models reach, then stays within a slice's limit.
-_LEAST_SIZE = 1 / 16
+# Similar samples leave each column nearly constant, and the signal then lies across the columns.
+# Errors of 1% of their size pass, or of 0.1% if they are too few to be judged as a row.
+_LEAST_SIZE, _LEAST_SIZE_OF_FEW = 1 / 32, 1 / 256
 # A twentieth of an fp16 step. What varies less than this is a constant.
 _FLAT = 5e-5
 
@@ -90,23 +90,32 @@ class Slices:
 class Peers:
     """Slices in groups of like size. A slice borrows scale from its own group alone."""
 
-    def __init__(self, slices: Slices, same_row: bool = True) -> None:
-        """Only slices of the `same_row` carry a signal across them."""
+    def __init__(self, slices: Slices, same_row: bool = True, joined: bool = False) -> None:
+        """Only slices of the `same_row` carry a signal across them.
+
+        In a tensor that is `joined` from parts, a wide gap is no chance however few lie below it.
+        """
         size, spread = slices.size.ravel(), slices.spread.ravel()
         order = np.argsort(size)[np.count_nonzero(size == 0) :]
         ranked, filled = size[order], np.cumsum(slices.filled.ravel()[order])
+        # The values of a nearly constant slice are near zero together, so they count as one.
+        similar = same_row and _GAP * np.median(spread) < np.median(size)
         starts = [0]
         for gap in np.flatnonzero(ranked[1:] > _GAP * ranked[:-1]):
-            if filled[gap] - (filled[starts[-1] - 1] if starts[-1] else 0) > _CHANCE_VALUES:
+            below = filled[gap] - (filled[starts[-1] - 1] if starts[-1] else 0)
+            below = gap + 1 - starts[-1] if similar else below
+            wide = (joined or similar) and ranked[gap + 1] > _GAP**2 * ranked[gap]
+            if below > _CHANCE_VALUES or wide:
                 starts.append(int(gap) + 1)
         self._bounds = ranked[starts[1:]] / 2
         sizes, floors = [], []
         for members in np.split(order, starts[1:]) if order.size else ():
             sizes.append(size[members[len(members) // 2]])
             floor = _LEAST_SPREAD * np.median(spread[members])
-            if same_row and len(members) >= ENOUGH_VALUES * len(slices.mean):
-                across = _LEAST_SPREAD * np.std(slices.mean.ravel()[members])
-                floor = max(floor, min(across, _LEAST_SIZE * sizes[-1]))
+            if same_row:
+                many = len(members) >= ENOUGH_VALUES * len(slices.mean)
+                least = sizes[-1] * (_LEAST_SIZE if many else _LEAST_SIZE_OF_FEW)
+                floor = max(floor, min(_LEAST_SPREAD * np.std(slices.mean.ravel()[members]), least))
             floors.append(floor)
         # Where the reference is all zeros, errors are absolute.
         self.sizes, self._floors = np.array(sizes or [1.0]), np.array(floors or [1.0])

@@ -27,6 +27,7 @@ class JudgedTensor:
     may_be_empty: bool = False
     """A probability map, which may hold nothing but values near zero."""
     has_probabilities: bool = False
+    joined: bool = False
     has_counts: bool = False
     """Some part of it is exact arithmetic on ids, lengths or decisions."""
     decided: bool = False
@@ -80,6 +81,11 @@ def judged_tensors(flow: Flow, runnable: Sequence[Node], dynamic_batch: bool) ->
             None if name in delivered else axes.get(name),
             may_be_empty=name in probabilities and name not in distributions,
             has_probabilities=not probabilities.isdisjoint(copied),
+            joined=any(
+                flow.producer[v].op == "Concat"
+                for v in copied & flow.producer.keys()
+                if model.is_float(v)
+            ),
             has_counts=name in counts,
             decided=name in decided,
             selected=name in selected,

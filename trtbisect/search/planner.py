@@ -109,10 +109,10 @@ class Planner:
         with self.progress.step("Tracing the error to its origins"):
             # Tracing a case costs about ten trials.
             for _ in range(min(self._max_trials // 25, _TRACED_CASES)):
-                missed = self._missing(pins, cases, share)
-                if not missed or not (
-                    more := self.diagnosis.trace(missed[0], pins, self._max_trials)
-                ):
+                if not (missed := self._missing(pins, cases, share)):
+                    return
+                score, _ = self.emulator.run_on(Candidate.pinning(pins), missed[0])
+                if not (more := self.diagnosis.trace(missed[0], score, pins, self._max_trials)):
                     return
                 pins |= more
 

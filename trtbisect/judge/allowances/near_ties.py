@@ -24,6 +24,9 @@ from trtbisect.judge.slices import ENOUGH_VALUES
 _BAND = 2
 # Steps of the 16-bit format, by which a value far above the typical one errs in any case.
 _OWN_STEPS = 4
+# With few values to tell the noise from, it is taken as a quarter of the bound in fp16. With
+# many, the largest error of a sound feed is within this many times the median.
+_USUAL_NOISE, _NOISE_TAIL = 512, 12
 _MOST_REMEMBERED = 1024
 
 
@@ -113,8 +116,9 @@ class NearTies:
             error = np.maximum(*(_picked(node, error, side) for side in (own, result)))
         elif _is_step(node, result):
             flips &= np.abs(own.astype(np.float64) - result) <= 1
-        near = error <= chosen["bound"]
-        noise = float(np.nanmax(error / chosen["bound"], initial=0, where=near))
+        share = np.where(chosen["bound"] > 0, error / chosen["bound"], np.inf)
+        near = share <= self._noise_level(share)
+        noise = float(np.max(share, initial=0, where=near))
         if node.op == "TopK":
             # Whole lines only, or an index could appear twice.
             near = np.asarray(near.all(ranking_axis(node), keepdims=True))
@@ -126,6 +130,13 @@ class NearTies:
         )
         values = [_picked(node, inputs[0], settled)] if node.op == "TopK" else outputs[:-1]
         return [*values, settled], noise
+
+    def _noise_level(self, shares: Array) -> float:
+        """The share of the bound that is rounding noise, by what the other near values show."""
+        usual = min(_USUAL_NOISE / self._precision.last_exact_integer, 1)
+        some = shares.reshape(-1)[:: shares.size // _MOST_REMEMBERED + 1]
+        seen = _NOISE_TAIL * np.median(some) if some.size >= ENOUGH_VALUES else 0
+        return min(max(usual, float(seen)), 1)
 
     def _box_noise(self, node: Node, boxes: Array, chosen: Arrays) -> float:
         """Against the boxes' sizes, which is what their overlaps depend on."""
