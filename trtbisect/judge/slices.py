@@ -93,18 +93,19 @@ class Peers:
     def __init__(self, slices: Slices, same_row: bool = True, joined: bool = False) -> None:
         """Only slices of the `same_row` carry a signal across them.
 
-        In a tensor that is `joined` from parts, a wide gap is no chance however few lie below it.
+        In a tensor that is `joined` from parts, a wide gap among few slices is no chance.
         """
         size, spread = slices.size.ravel(), slices.spread.ravel()
         order = np.argsort(size)[np.count_nonzero(size == 0) :]
         ranked, filled = size[order], np.cumsum(slices.filled.ravel()[order])
         # The values of a nearly constant slice are near zero together, so they count as one.
         similar = same_row and _GAP * np.median(spread) < np.median(size)
+        apart = (joined or (similar and spread.any())) and slices.mean.shape[1] <= _GAP**2
         starts = [0]
         for gap in np.flatnonzero(ranked[1:] > _GAP * ranked[:-1]):
             below = filled[gap] - (filled[starts[-1] - 1] if starts[-1] else 0)
             below = gap + 1 - starts[-1] if similar else below
-            wide = (joined or similar) and ranked[gap + 1] > _GAP**2 * ranked[gap]
+            wide = apart and ranked[gap + 1] > _GAP**2 * ranked[gap]
             if below > _CHANCE_VALUES or wide:
                 starts.append(int(gap) + 1)
         self._bounds = ranked[starts[1:]] / 2
