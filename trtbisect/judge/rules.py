@@ -13,7 +13,7 @@ from trtbisect.judge.tensors import JudgedTensor
 # In tolerances. The worst slice of a sound model stays under 4, and a broken one passes 10.
 _SLICE_LIMIT = 6
 # In tolerances of its row's range. A value that is off by 40% of that is another value.
-_VALUE_LIMIT = 8
+VALUE_LIMIT = 8
 # Nobody acts on a probability that moves by a small part of one in a hundred.
 _LEAST_PROBABILITY = 0.01
 # Training leaves dead channels at next to nothing, and a saturated unit gives little more. Beside
@@ -108,7 +108,7 @@ class Rules:
         """A small object in a large map hardly moves even the slices that cross it."""
         flat = wanted.reshape(len(wanted), -1)
         span = np.fmax.reduce(flat, 1) - np.fmin.reduce(flat, 1)
-        return largest / np.fmax(span, 4 * self._scale(rows, peers)[:, 0]) / _VALUE_LIMIT
+        return largest / np.fmax(span, 4 * self._scale(rows, peers)[:, 0]) / VALUE_LIMIT
 
     def _slice_errors(self, error: Array, axis: int, slices: Slices, peers: Peers) -> Array:
         error = along(error, axis)

@@ -109,9 +109,10 @@ class Peers:
             if below > _CHANCE_VALUES or wide:
                 starts.append(int(gap) + 1)
         self._bounds = ranked[starts[1:]] / 2
-        sizes, floors = [], []
+        sizes, levels, floors = [], [], []
         for members in np.split(order, starts[1:]) if order.size else ():
             sizes.append(size[members[len(members) // 2]])
+            levels.append(np.sqrt(np.mean(size[members] ** 2)))
             floor = _LEAST_SPREAD * np.median(spread[members])
             if same_row:
                 many = len(members) >= ENOUGH_VALUES * len(slices.mean)
@@ -119,7 +120,9 @@ class Peers:
                 floor = max(floor, min(_LEAST_SPREAD * np.std(slices.mean.ravel()[members]), least))
             floors.append(floor)
         # Where the reference is all zeros, errors are absolute.
-        self.sizes, self._floors = np.array(sizes or [1.0]), np.array(floors or [1.0])
+        self.sizes, self._levels, self._floors = (
+            np.array(x or [1.0]) for x in (sizes, levels, floors)
+        )
 
     def group_of(self, size: Array) -> Array:
         """A slice of zeros belongs with the largest, since it may be one of them that is dead."""
@@ -130,4 +133,4 @@ class Peers:
         group = self.group_of(size)
         varies = (slices.filled >= ENOUGH_VALUES) & (spread > _FLAT * size)
         own = np.maximum(spread, self._floors[group])
-        return np.where(varies, own, np.maximum(size, self.sizes[group]))
+        return np.where(varies, own, np.maximum(size, self._levels[group]))

@@ -108,7 +108,7 @@ class Planner:
     def _trace(self, pins: Pins, cases: Sequence[Case], share: float) -> None:
         with self.progress.step("Tracing the error to its origins"):
             # Tracing a case costs about ten trials.
-            for _ in range(min(self._max_trials // 25, _TRACED_CASES)):
+            for _ in range(min(self._max_trials // 15, _TRACED_CASES)):
                 if not (missed := self._missing(pins, cases, share)):
                     return
                 score, _ = self.emulator.run_on(Candidate.pinning(pins), missed[0])

@@ -25,8 +25,8 @@ _BAND = 2
 # Steps of the 16-bit format, by which a value far above the typical one errs in any case.
 _OWN_STEPS = 4
 # With few values to tell the noise from, it is taken as a quarter of the bound in fp16. With
-# many, the largest error of a sound feed is within this many times the median.
-_USUAL_NOISE, _NOISE_TAIL = 512, 12
+# many, the largest error of a sound feed is within this many times its ninth decile.
+_USUAL_NOISE, _MANY, _NOISE_TAIL = 512, 32, 8
 _MOST_REMEMBERED = 1024
 
 
@@ -135,7 +135,7 @@ class NearTies:
         """The share of the bound that is rounding noise, by what the other near values show."""
         usual = min(_USUAL_NOISE / self._precision.last_exact_integer, 1)
         some = shares.reshape(-1)[:: shares.size // _MOST_REMEMBERED + 1]
-        seen = _NOISE_TAIL * np.median(some) if some.size >= ENOUGH_VALUES else 0
+        seen = _NOISE_TAIL * np.sort(some)[some.size * 9 // 10] if some.size >= _MANY else 0
         return min(max(usual, float(seen)), 1)
 
     def _box_noise(self, node: Node, boxes: Array, chosen: Arrays) -> float:

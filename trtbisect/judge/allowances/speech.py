@@ -14,7 +14,7 @@ from trtbisect.core.score import Score
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
-from trtbisect.judge.rules import score_alone
+from trtbisect.judge.rules import VALUE_LIMIT
 from trtbisect.judge.tensors import JudgedTensor
 
 # Five cents, the least change of pitch that a listener notices.
@@ -84,9 +84,9 @@ class Phase:
 
 
 def _spectral_score(got: Array, wanted: Array) -> Score:
-    """Also by the loudness of each frame, so that a click or a gap is not averaged away."""
-    loudness = score_alone(*(np.linalg.norm(side, axis=1) for side in (got, wanted)))
-    return Score(relative_error(got, wanted), loudness.pool_error)
+    """Also frame by frame against the loudest, so that a click or a gap is not averaged away."""
+    worst, loudest = (np.linalg.norm(side, axis=1).max() for side in (got - wanted, wanted))
+    return Score(relative_error(got, wanted), float(worst / loudest) / VALUE_LIMIT)
 
 
 def _is_oscillator(node: Node, flow: Flow) -> bool:
