@@ -1,0 +1,99 @@
+"""What a rescaling does to a model, in terms for findings and reports."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from trtbisect.core.precision import Precision
+from trtbisect.core.rescaling import Rescaling
+from trtbisect.graph.flow import Flow
+from trtbisect.graph.passes.rescale.rewrite import Multiplier, Rewrite
+from trtbisect.graph.passes.rescale.rules import operands, results
+from trtbisect.graph.passes.rescale.windows import Ranges
+
+
+@dataclass(frozen=True)
+class ScaledConstant:
+    """The constant `name` of the original model, which `node` now reads times `2**exponent`."""
+
+    name: str
+    exponent: int
+    node: str
+
+
+class Changes:
+    """`flow` is that of the original model. No weight is read, so this is cheap."""
+
+    def __init__(self, flow: Flow, rescaling: Rescaling) -> None:
+        rewrite = Rewrite(flow.model, rescaling)
+        self._flow = flow
+        self._entries = {entry.node: entry for entry in rescaling.nodes}
+        self._originals = rewrite.originals
+        self.exponents: dict[str, int] = rewrite.exponents
+        """Of each scaled value and constant, by its name in the rescaled model."""
+        self.multipliers: list[Multiplier] = rewrite.multipliers
+        self.shifted_logs: dict[str, str] = rewrite.shifts
+        """Each shifted Log, with the Add that was put after it."""
+        self.constants = [constant for name in self._entries for constant in self._read_by(name)]
+
+    @property
+    def exact(self) -> bool:
+        """Whether fp32 gives the same bits. After a shifted Log it agrees only to its rounding."""
+        return not self.shifted_logs
+
+    def original_name(self, value: str) -> str:
+        """Values keep their names, but for an added Mul's result and a constant's second copy."""
+        return self._originals.get(value, value)
+
+    def in_users_scale(self, value: str, magnitude: float) -> float:
+        """A magnitude that was measured on this value of the rescaled model."""
+        return magnitude * 2.0 ** -self.exponents.get(value, 0)
+
+    def least_headroom(
+        self, ranges: Ranges, precision: Precision, pins: Collection[str] = ()
+    ) -> tuple[float, str] | None:
+        """How many times the fullest of the rescaled tensors fits into the limit, and its name.
+
+        `ranges` are those of the original model. Tensors that a pinned node makes do not count.
+        """
+        headrooms = (
+            (precision.limit / (ranges[name].peak * 2.0**exponent), name)
+            for entry in self._entries.values()
+            if entry.node not in pins
+            for node in [self._flow.nodes[entry.node]]
+            for name, exponent in zip(
+                (*operands(node), *results(node)), (*entry.inputs, *entry.outputs), strict=True
+            )
+            if exponent and name in ranges and name in self._flow.producer and ranges[name].peak
+        )
+        return min(headrooms, default=None)
+
+    def constants_of(self, origin: str) -> list[ScaledConstant]:
+        """Those in the stretch of scaled values that this node lies in, the nearest first."""
+        return [constant for name in self._stretch(origin) for constant in self._read_by(name)]
+
+    def multipliers_of(self, origin: str) -> list[Multiplier]:
+        """Those in or at the edge of the same stretch."""
+        nodes = [self._flow.nodes[name] for name in self._stretch(origin)]
+        values = {name for node in nodes for name in (*operands(node), *results(node))}
+        return [multiplier for multiplier in self.multipliers if multiplier.value in values]
+
+    def _read_by(self, name: str) -> list[ScaledConstant]:
+        pairs = zip(operands(self._flow.nodes[name]), self._entries[name].inputs, strict=True)
+        constants = self._flow.model.constants
+        return [ScaledConstant(value, e, name) for value, e in pairs if e and value in constants]
+
+    def _stretch(self, origin: str) -> list[str]:
+        reached = dict.fromkeys([origin] if origin in self._entries else [])
+        pending = deque(reached)
+        while pending:
+            node, flow = self._flow.nodes[pending.popleft()], self._flow
+            for value in (*operands(node), *results(node)):
+                maker = flow.producer.get(value)
+                entry = self._entries.get(maker.name) if maker else None
+                if maker and entry and entry.outputs[results(maker).index(value)]:
+                    for other in (maker, *flow.consumers(value)):
+                        if other.name in self._entries and other.name not in reached:
+                            reached[other.name] = None
+                            pending.append(other.name)
+        return list(reached)
