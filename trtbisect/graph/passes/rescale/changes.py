@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from trtbisect.core.precision import Precision
 from trtbisect.core.rescaling import Rescaling
 from trtbisect.graph.flow import Flow
+from trtbisect.graph.passes.rescale.needs import Ranges
 from trtbisect.graph.passes.rescale.rewrite import Multiplier, Rewrite
 from trtbisect.graph.passes.rescale.rules import operands, results
-from trtbisect.graph.passes.rescale.windows import Ranges
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ _OPTIONS = {"output_flag": False, "mip_rel_gap": 0.02, "mip_max_nodes": 200}
 _WHOLE = 1e-6
 
 
+def evaluated(terms: Sum, unknowns: Array) -> float:
+    return float(sum(weight * unknowns[unknown] for unknown, weight in terms.items()))
+
+
 class Program:
     """Each unknown is a whole number, held as the difference of two columns that cost alike."""
 

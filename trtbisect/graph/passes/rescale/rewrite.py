@@ -3,8 +3,9 @@
 import math
 import tempfile
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from trtbisect.core.arrays import Array, chunks
 from trtbisect.core.errors import InputError
+from trtbisect.core.files import writing
 from trtbisect.core.rescaling import Rescaling, ScaledNode
 from trtbisect.graph import ops
 from trtbisect.graph.model import FLOAT, Graph, Model, Names, Node, ValueType
@@ -20,7 +22,7 @@ from trtbisect.graph.passes.rescale.rules import exponent_of, results, rule_of
 _MAPPED_FROM_BYTES = 256 << 20
 _DEFAULT_EPSILON = 1e-5
 
-_Forms = MutableMapping[tuple[str, int], str]
+_Forms = ChainMap[tuple[str, int], str]
 """The name of a value at an exponent, for the Muls that are in scope."""
 
 
@@ -112,14 +114,14 @@ class Rewrite:
             if not exponent
         }
 
-    def _graph(self, graph: Graph, wanted: Sequence[int], forms: ChainMap) -> Graph:
+    def _graph(self, graph: Graph, wanted: Sequence[int], forms: _Forms) -> Graph:
         nodes: list[Node] = []
         for node in graph.nodes:
             self._node(node, nodes, forms)
         outputs = self._all_at(graph.outputs, wanted, nodes, forms)
         return Graph(graph.name, graph.inputs, outputs, tuple(nodes))
 
-    def _node(self, node: Node, nodes: list[Node], forms: ChainMap) -> None:
+    def _node(self, node: Node, nodes: list[Node], forms: _Forms) -> None:
         wanted = dict(self._wanted(node))
         if node.op in ops.SHAPE_READERS and not node.domain:
             wanted[""] = [self._written.get(name, 0) for name in node.inputs]
@@ -131,7 +133,7 @@ class Rewrite:
             node = replace(
                 node, inputs=inputs, outputs=outputs, bodies=bodies, attributes=attributes
             )
-        nodes += self._shifted(node, wanted[""][0]) if node.op == "Log" else [node]
+        nodes += self._shifted(node, sum(wanted[""])) if node.op == "Log" else [node]
         # At once, since a Mul that a body made would be out of the outputs' reach.
         for name in outputs:
             if (original := self.originals.get(name)) in self._renamed:
@@ -174,7 +176,8 @@ class Rewrite:
         step = exponent - self._written.get(name, 0)
         node = self._node_names.fresh(f"{name}_rescale")
         self.multipliers.append(Multiplier(node, name, step))
-        inputs = (self._renamed.get(name, name), self._scalar(node, 2.0**step))
+        factor = _times(np.ones((), np.float32), step, repr(name))
+        inputs = (self._renamed.get(name, name), self._scalar(node, float(factor)))
         return Node(node, "Mul", inputs, (result,))
 
     def _scalar(self, node: str, value: float) -> str:
@@ -229,7 +232,7 @@ def _scaled_weights(model: Model, weights: Mapping[str, tuple[str, int]]) -> dic
     sources = {name: model.constants[source] for name, (source, _) in weights.items()}
     if sum(array.nbytes for array in sources.values()) < _MAPPED_FROM_BYTES:
         return {name: _times(sources[name], e, repr(old)) for name, (old, e) in weights.items()}
-    with tempfile.TemporaryFile() as file:
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         for name, (old, exponent) in weights.items():
             for (part,) in chunks(sources[name]):
                 file.write(_times(part, exponent, repr(old)).data)

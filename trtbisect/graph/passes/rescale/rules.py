@@ -8,6 +8,7 @@ operator, so one that has no rule here is simply left alone.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trtbisect.core.rescaling import MAX_EXPONENT
 from trtbisect.graph import ops
 from trtbisect.graph.model import Model, Node
 
@@ -22,6 +23,8 @@ _A_PLUS_B: Form = {0: 1, 1: 1}
 
 # Higher powers leave fp16's range under any scale.
 _HIGHEST_POWER = 4
+# An attribute this large, such as an open end of a Clip, could be scaled past fp32's limit.
+_STANDS_FOR_INFINITY = 2.0 ** (127 - MAX_EXPONENT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +78,9 @@ def rule_of(node: Node, model: Model) -> Rule:
         if name and not model.is_float(name)
         for knob in form
     }
+    for key, form in rule.attributes.items():
+        if isinstance(value := node.attribute(key), float) and abs(value) > _STANDS_FOR_INFINITY:
+            unscalable.update(form)
 
     def usable(form: Form) -> Form:
         return {k: w for k, w in form.items() if k not in unscalable} if unscalable else form
