@@ -37,7 +37,7 @@ def _resnet(net: Net, name: str, x: str, gain: float) -> str:
 
 
 def vae_decoder() -> Case:
-    """Each upsampler of a VAE decoder amplifies its stream, and the last takes it past the limit."""
+    """Each upsampler of a VAE decoder amplifies its stream, until that passes the limit."""
     net = Net("vae_decoder")
     latent = net.input("input", ["batch", 4, LATENT_SIZE, LATENT_SIZE])
     x = conv(net, "conv_in", latent, 4, gain=10)

@@ -118,7 +118,8 @@ RECIPES = [
         for bias in ("", ", bias")
     ),
     "{t} = Reshape({a}, flat) {u} = Gemm<alpha = 0.3>({t}, square, bias) {y} = Reshape({u}, shape)",
-    "{t} = Reshape({a}, steps) {u} = LSTM<hidden_size = 4>({t}, gates, gates) {y} = Reshape({u}, shape)",
+    "{t} = Reshape({a}, steps) {u} = LSTM<hidden_size = 4>({t}, gates, gates)"
+    " {y} = Reshape({u}, shape)",
     *("{y} = LayerNormalization({a}, gain)", "{y} = InstanceNormalization({a}, gain, bias)"),
     "{t}, {u}, {y}_inverse = LayerNormalization<epsilon = 0.1>({a}, gain, bias)"
     " {y} = Sum({t}, {u}, {y}_inverse)",
@@ -135,7 +136,8 @@ RECIPES = [
     {y}_all = ReduceMax<keepdims = 0>({u}, zero) {y} = Add({t}, {y}_all)""",
     """{t} = ReduceMean<keepdims = 0>({b}, zero)
     {u}, {y} = Scan({t}, {a}) <num_scan_inputs = 1, body = {y}_body (
-        float[4, 4, 4] {y}_in, float[4, 4, 4] {y}_x) => (float[4, 4, 4] {y}_out, float[4, 4, 4] {y}_row) {{
+        float[4, 4, 4] {y}_in, float[4, 4, 4] {y}_x
+    ) => (float[4, 4, 4] {y}_out, float[4, 4, 4] {y}_row) {{
         {y}_out = Add({y}_in, {y}_x) {y}_row = MatMul({y}_out, square) }}>""",
 ]
 

@@ -14,6 +14,7 @@ import trtbisect
 from models.zoo import ZOO, streams
 from tests.graphs import error, in_onnxruntime, noise, save
 from trtbisect import Options
+from trtbisect.core.candidate import PLAIN
 from trtbisect.core.precision import Precision
 from trtbisect.core.rounding import narrow_constant
 from trtbisect.graph.passes.rescale import Changes, Ranges, rescaled, solve
@@ -253,6 +254,61 @@ def test_run_finds_the_origin_in_a_grown_stream(generator):
     result = trtbisect.run("model.onnx", Options(backend="emulate", inputs=subject.samples))
     assert result.verdict == case.verdict
     assert {finding.node: finding.cause for finding in result.findings} == case.origins
+
+
+BLOCK = """g (float[1, 64, 64] x) => (float[1, 64, 64] y) {
+    q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
+    q1 = Reshape(q, heads) k1 = Reshape(k, heads) v1 = Reshape(v, heads)
+    q2 = Transpose<perm = [0, 2, 1, 3]>(q1) k2 = Transpose<perm = [0, 2, 3, 1]>(k1)
+    v2 = Transpose<perm = [0, 2, 1, 3]>(v1)
+    s = MatMul(q2, k2) s1 = Mul(s, scale) p = Softmax(s1) m = MatMul(p, v2)
+    m1 = Transpose<perm = [0, 2, 1, 3]>(m) m2 = Reshape(m1, tokens) attended = MatMul(m2, wo)
+    u = MatMul(x, up) u1 = Div(u, root) u2 = Erf(u1) u3 = Add(u2, one) u4 = Mul(u, u3)
+    [half] gelu = Mul(u4, point_five) update = MatMul(gelu, down)
+    a = Add(attended, update) [square] b = Mul(a, a) c = ReduceMean<axes = [-1]>(b) d = Sqrt(c)
+    y = Div(a, d) }"""
+
+
+def loud_block():
+    """Its last weights are too small to take the whole scale with their margin intact."""
+    gains = {"wq": 0.1, "wk": 0.1, "wv": 90, "wo": 0.1, "up": 240, "down": 0.1}
+    weights = {name: g * noise(64, 64, seed=i + 1) for i, (name, g) in enumerate(gains.items())}
+    scalars = {"scale": 0.17, "root": 2**0.5, "one": 1, "point_five": 0.5}
+    weights |= {name: np.float32(value) for name, value in scalars.items()}
+    shapes = {"heads": [1, 64, 2, 32], "tokens": [1, 64, 64]}
+    return from_text(BLOCK, noise(1, 64, 64), **weights, **shapes)
+
+
+def rtx_layers(path):
+    trt = pytest.importorskip("tensorrt_rtx")
+    layers = []
+
+    class Log(trt.ILogger):
+        def log(self, severity, message):
+            if message.startswith("Layers:"):
+                layers.extend(re.findall(r"(?m)^Name: ([^,]+)", message))
+
+    write_model(PreparedModel.load(path, FP16).converter.convert(PLAIN), Path("half.onnx"))
+    logger = Log()
+    builder = trt.Builder(logger)
+    network, config = builder.create_network(0), builder.create_builder_config()
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file("half.onnx")
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    assert builder.build_serialized_network(network, config) is not None
+    return layers
+
+
+def test_attention_and_gelu_stay_fused_in_rtx():
+    subject = loud_block()
+    rescaling = subject.solve(["square"])
+    changes = subject.changes(rescaling)
+    assert "v2" in changes.exponents
+    assert changes.exponents.keys().isdisjoint({"s", "s1", "p", "point_five", "root"})
+    write_model(rescaled(subject.prepared.model, rescaling), Path("rescaled.onnx"))
+    before, after = rtx_layers(Path("model.onnx")), rtx_layers(Path("rescaled.onnx"))
+    assert len(after) == len(before)
+    assert any("mha" in name for name in after)
 
 
 def test_the_solver_is_not_imported_until_it_is_needed():

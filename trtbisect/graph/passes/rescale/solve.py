@@ -1,5 +1,6 @@
 """Choose the exponents that bring a model's faulty tensors into range at the least cost."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from trtbisect.core.arrays import Array
@@ -17,6 +18,7 @@ from trtbisect.graph.passes.rescale.window import ANY, UNSCALED, Window
 _KNOB = 0.002
 _LESS_FOOTROOM = 0.05
 _LITTLE_FOOTROOM = 1.5
+_SPLIT_GELU = 0.9
 _MUL = 1.0
 _SECOND_COPY = 4.0
 _HEADROOM = 10.0
@@ -28,6 +30,8 @@ _NEAR_THE_FLOOR = 2
 # A Mul's own factor has to be a normal fp16 number.
 _LONGEST_STEP = 14
 _COPY_IS_FREE_UP_TO = 4096
+# TensorRT knows a spelled-out GELU by these factors, and fuses it into the product before it.
+_GELU_FACTORS = (0.5, 2**0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715)
 
 
 def solve(
@@ -124,9 +128,17 @@ class _Solver:
             if node.op == "Log":
                 shift = (MAX_EXPONENT, MAX_EXPONENT, _LOG_SHIFT)
                 program.keep(ports.inputs[name][0].exponent, 0, 0, shift)
+            for port in filter(self._is_gelu_factor, ports.inputs.get(name, ())):
+                program.keep(port.exponent, 0, 0, (MAX_EXPONENT, MAX_EXPONENT, _SPLIT_GELU))
         for value, readers in ports.readers.items():
             self._connect(program, value, readers)
         return program
+
+    def _is_gelu_factor(self, port: Port) -> bool:
+        constant = self._flow.model.constants.get(port.value)
+        if constant is None or constant.size != 1 or not port.exponent:
+            return False
+        return any(math.isclose(constant.item(), f, rel_tol=1e-4) for f in _GELU_FACTORS)
 
     def _leeway(self, port: Port) -> Window:
         if port.node in self._due:
