@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbisect.platforms
-from trtbisect.core.errors import InputError
-from trtbisect.platforms import cuda
-from trtbisect.platforms.boards import GIB, board_of_model, resolve_board
-from trtbisect.platforms.privacy import anonymous
-from trtbisect.platforms.system import (
+from trtbisect.checkup import cuda
+from trtbisect.checkup.privacy import anonymous
+from trtbisect.checkup.system import (
     packaged_tensorrt,
     parse_gpus,
     parse_jetson,
     parse_packages,
 )
+from trtbisect.core.errors import InputError
+from trtbisect.platforms.boards import GIB, board_of_model, resolve_board
 from trtbisect.platforms.tables import table
 from trtbisect.platforms.targets import jetpacks, resolve_target
 from trtbisect.system.trtexec import trtexec_version

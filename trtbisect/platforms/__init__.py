@@ -1,1 +1,1 @@
-"""What is known about JetPack, TensorRT and CUDA, and what a machine has installed."""
+"""What is known about TensorRT, JetPack and the Jetson boards."""

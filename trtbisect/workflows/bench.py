@@ -9,6 +9,7 @@ from typing import Any
 from trtbisect.backends.protocol import Backend, Build, EngineFailure
 from trtbisect.backends.release import Release
 from trtbisect.backends.select import Selection, open_backend
+from trtbisect.checkup.health import has_gpu, require_sound_stack
 from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import BackendError, InputError
 from trtbisect.core.files import write_text
@@ -16,7 +17,6 @@ from trtbisect.core.options import Options
 from trtbisect.core.plan import Pins
 from trtbisect.core.version import TOOL, VERSION
 from trtbisect.judge.engine_judge import EngineJudge
-from trtbisect.platforms.health import has_gpu, require_sound_stack
 from trtbisect.reference.cases import Case
 from trtbisect.samples.profiles import Profile
 from trtbisect.search.bisection import StopSearch

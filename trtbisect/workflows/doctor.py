@@ -1,9 +1,9 @@
 """`trtbisect doctor`: is it the machine? Imports no runtime, since any of them may be broken."""
 
+from trtbisect.checkup.gather import LIBRARY_SECONDS, gather
+from trtbisect.checkup.verdict import DoctorResult, examine
 from trtbisect.core.errors import InputError
 from trtbisect.core.progress import Progress
-from trtbisect.platforms.gather import LIBRARY_SECONDS, gather
-from trtbisect.platforms.verdict import DoctorResult, examine
 
 
 def doctor(

@@ -16,16 +16,16 @@ from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.read import read_model
-from trtbisect.platforms import half
 from trtbisect.platforms.boards import Board, resolve_board
-from trtbisect.platforms.detect import detect_target
-from trtbisect.platforms.element_types import wide_input_findings
-from trtbisect.platforms.fit import CheckWithFindings, check_board, check_memory, estimate_memory
-from trtbisect.platforms.obstacles import status_of, worst
-from trtbisect.platforms.operators import function_calls, parser_findings
-from trtbisect.platforms.profile import corners
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import EVERY_JETPACK, Target, resolve_target
+from trtbisect.readiness import half
+from trtbisect.readiness.detect import detect_target
+from trtbisect.readiness.element_types import wide_input_findings
+from trtbisect.readiness.fit import CheckWithFindings, check_board, check_memory, estimate_memory
+from trtbisect.readiness.obstacles import status_of, worst
+from trtbisect.readiness.operators import function_calls, parser_findings
+from trtbisect.readiness.profile import corners
 from trtbisect.reference.prepared import typed
 from trtbisect.report.text import plural
 from trtbisect.workflows.precheck_emulation import emulate

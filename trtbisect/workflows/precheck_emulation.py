@@ -20,9 +20,9 @@ from trtbisect.graph import ops
 from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
 from trtbisect.graph.read import Reader
-from trtbisect.platforms.element_types import beyond_int32
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.profile import Corner
+from trtbisect.readiness.element_types import beyond_int32
+from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.profile import Corner
 from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.report.text import error_text
 from trtbisect.runtime.kernels import KernelError

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from trtbisect.core.findings import Finding
 from trtbisect.core.precheck_results import Check, JetPackRow, Status
 from trtbisect.platforms.boards import Board
-from trtbisect.platforms.obstacles import worst
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import Target, jetpack_series, series_name
+from trtbisect.readiness.obstacles import worst
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 from rich.table import Table
 from rich.text import Text
 
-from trtbisect.platforms.facts import DeviceProbe, Facts, Jetson, Probe, Torch
-from trtbisect.platforms.verdict import DoctorResult
+from trtbisect.checkup.facts import DeviceProbe, Facts, Jetson, Probe, Torch
+from trtbisect.checkup.verdict import DoctorResult
 from trtbisect.report.terminal import Screen, banner, facts, findings_screen, note_rows, plain
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from trtbisect.core.arrays import Shape, shape_text
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.graph.model import Model
-from trtbisect.platforms.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 from trtbisect.runtime.shapes import known_shape
 from trtbisect.samples.flags import trtexec_shapes
 

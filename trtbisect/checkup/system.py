@@ -5,9 +5,9 @@ import re
 import shutil
 from dataclasses import replace
 
+from trtbisect.checkup.facts import Gpu, Jetson, System, TensorRt
+from trtbisect.checkup.privacy import anonymous, local_names
 from trtbisect.platforms.boards import board_of_model
-from trtbisect.platforms.facts import Gpu, Jetson, System, TensorRt
-from trtbisect.platforms.privacy import anonymous, local_names
 from trtbisect.platforms.tables import dotted, find_version
 from trtbisect.platforms.targets import jetpack_of_l4t
 from trtbisect.system.machines import Machine

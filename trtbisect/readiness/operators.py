@@ -11,11 +11,11 @@ from trtbisect.core.precheck_results import Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.wire import nested_graphs, parse_lazily
-from trtbisect.platforms.element_types import type_findings
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.restrictions import broken_restrictions
 from trtbisect.platforms.tables import Version, dotted, table, version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.readiness.element_types import type_findings
+from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.restrictions import broken_restrictions
 
 _TRY_IT = "Try it on the target: trtexec --onnx=MODEL."
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from trtbisect.platforms.facts import CudaDriver, Facts, OnnxRuntime, Probe, TensorRt, Torch
-from trtbisect.platforms.privacy import anonymous, local_names
-from trtbisect.platforms.probes.reporting import reported
-from trtbisect.platforms.system import PROBE_SECONDS, Shell
+from trtbisect.checkup.facts import CudaDriver, Facts, OnnxRuntime, Probe, TensorRt, Torch
+from trtbisect.checkup.privacy import anonymous, local_names
+from trtbisect.checkup.probes.reporting import reported
+from trtbisect.checkup.system import PROBE_SECONDS, Shell
 from trtbisect.system.machines import open_machine
 from trtbisect.system.process import python_module, run_child
 

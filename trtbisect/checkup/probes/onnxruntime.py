@@ -3,7 +3,7 @@
 import importlib.metadata
 import re
 
-from trtbisect.platforms.probes.reporting import report, run_probe
+from trtbisect.checkup.probes.reporting import report, run_probe
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 

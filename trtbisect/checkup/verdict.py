@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from trtbisect.checkup.ailments import CUDA_LIBRARIES, judge
+from trtbisect.checkup.facts import Facts, TensorRt
+from trtbisect.checkup.health import backend_faults
+from trtbisect.checkup.probes.onnxruntime import CPU, CUDA
 from trtbisect.core.results import Result
-from trtbisect.platforms.ailments import CUDA_LIBRARIES, judge
-from trtbisect.platforms.facts import Facts, TensorRt
-from trtbisect.platforms.health import backend_faults
-from trtbisect.platforms.probes.onnxruntime import CPU, CUDA
 from trtbisect.platforms.tables import find_version
 
 _NO_GPU = "needs an NVIDIA GPU"

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from trtbisect.checkup import cuda
+from trtbisect.checkup.facts import DeviceProbe, Facts, TensorRt
+from trtbisect.checkup.probes.onnxruntime import CPU, CUDA, TENSORRT
 from trtbisect.core.findings import Finding
 from trtbisect.core.label import Label
-from trtbisect.platforms import cuda
-from trtbisect.platforms.facts import DeviceProbe, Facts, TensorRt
-from trtbisect.platforms.probes.onnxruntime import CPU, CUDA, TENSORRT
 from trtbisect.platforms.tables import Version, dotted, find_version
 
 Findings = Iterator[Finding]

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from trtbisect.platforms import facts as types
-from trtbisect.platforms.facts import CudaDriver, Facts, Gpu, Jetson, System, TensorRt
-from trtbisect.platforms.health import backend_faults
-from trtbisect.platforms.verdict import examine
+from trtbisect.checkup import facts as types
+from trtbisect.checkup.facts import CudaDriver, Facts, Gpu, Jetson, System, TensorRt
+from trtbisect.checkup.health import backend_faults
+from trtbisect.checkup.verdict import examine
 from trtbisect.report.screens.doctor import screen
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "doctor"

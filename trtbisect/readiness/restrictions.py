@@ -11,9 +11,9 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.precheck_results import Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
-from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 Rule = Mapping[str, Any]
 

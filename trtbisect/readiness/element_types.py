@@ -12,9 +12,9 @@ from trtbisect.core.precheck_results import Status
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
-from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 _INT32 = np.iinfo(np.int32)
 _TAKE_UINT8 = {"Cast", "CastLike", "Identity", *ops.SHAPE_READERS}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trtbisect.checkup.probes.reporting import report
 from trtbisect.core.arrays import Array
-from trtbisect.platforms.probes.reporting import report
 
 COUNT = 1 << 20
 

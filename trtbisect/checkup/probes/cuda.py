@@ -4,9 +4,9 @@ import ctypes
 import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
+from trtbisect.checkup.probes.data_checks import check_device
+from trtbisect.checkup.probes.reporting import report, run_probe
 from trtbisect.core.arrays import Array
-from trtbisect.platforms.probes.data_checks import check_device
-from trtbisect.platforms.probes.reporting import report, run_probe
 
 _SM_MAJOR, _SM_MINOR = 75, 76
 _BLOCK = 256

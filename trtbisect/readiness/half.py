@@ -9,9 +9,9 @@ from trtbisect.core.precision import Precision
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.lowering import find_lowering
 from trtbisect.platforms.boards import Board
-from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 _FIRST_SM_WITH_BF16 = (8, 0)
 _SMALLEST_MASK = 1e9

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from trtbisect.checkup.system import Shell
 from trtbisect.platforms.boards import Board, board_of_model
-from trtbisect.platforms.system import Shell
 from trtbisect.platforms.tables import find_version
 from trtbisect.platforms.targets import Target, jetpack_of_l4t
 from trtbisect.system.machines import open_machine

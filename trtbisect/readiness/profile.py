@@ -8,8 +8,8 @@ from trtbisect.core.options import Options
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.graph.model import Model
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.reshapes import impossible_reshapes
+from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.reshapes import impossible_reshapes
 from trtbisect.runtime.shapes import fixed_at
 from trtbisect.samples.inputs import Inputs, describe_inputs
 from trtbisect.samples.profiles import Point, resolve_profiles

@@ -5,7 +5,7 @@ import importlib.util
 import re
 import sys
 
-from trtbisect.platforms.probes.reporting import report, run_probe
+from trtbisect.checkup.probes.reporting import report, run_probe
 from trtbisect.platforms.tables import find_version
 
 

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.standins.sshd import HOST, Sshd
+from trtbisect.checkup.ailments import judge
+from trtbisect.checkup.gather import gather
+from trtbisect.checkup.health import has_gpu, require_sound_stack
 from trtbisect.core.errors import BackendError
-from trtbisect.platforms.ailments import judge
-from trtbisect.platforms.gather import gather
-from trtbisect.platforms.health import has_gpu, require_sound_stack
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "doctor"
 

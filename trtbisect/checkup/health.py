@@ -4,12 +4,12 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from trtbisect.checkup import ailments
+from trtbisect.checkup.facts import Facts
+from trtbisect.checkup.gather import gather, gpu_hidden
+from trtbisect.checkup.system import Shell
 from trtbisect.core.errors import BackendError
 from trtbisect.core.findings import Finding
-from trtbisect.platforms import ailments
-from trtbisect.platforms.facts import Facts
-from trtbisect.platforms.gather import gather, gpu_hidden
-from trtbisect.platforms.system import Shell
 from trtbisect.system.machines import open_machine
 
 _JETSON_DEVICES = ("/dev/nvhost-gpu", "/dev/nvgpu")

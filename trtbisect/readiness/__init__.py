@@ -1,0 +1,1 @@
+"""What stands between a model and a target, found without building."""
