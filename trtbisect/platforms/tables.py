@@ -27,5 +27,11 @@ def version(text: str) -> Version:
     return parts if len(parts) > 1 else (*parts, 0)
 
 
+def packed_version(digits: str) -> Version:
+    """TensorRT writes 8.5.2 as 8502, and 10.3.0 as 100300."""
+    major, rest = divmod(int(digits), 1000 if len(digits) == 4 else 10000)
+    return (major, *divmod(rest, 100))
+
+
 def dotted(number: Version) -> str:
     return ".".join(map(str, number))

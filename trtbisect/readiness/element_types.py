@@ -14,6 +14,7 @@ from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import first_with
 from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 _INT32 = np.iinfo(np.int32)
@@ -53,7 +54,7 @@ def type_findings(flow: Flow, release: Version) -> Iterator[Finding]:
                     "Cast to float first and to uint8 last, or quantise to int8.",
                     node,
                 )
-    if release < version(table("tensorrt")["real_int64"]):
+    if release < first_with("real_int64"):
         yield from _narrowed_int64(flow, name)
 
 
@@ -81,7 +82,7 @@ def _only_at_the_edge(node: Node, flow: Flow) -> bool:
 
 
 def _narrowed_int64(flow: Flow, name: str) -> Iterator[Finding]:
-    model, advice = flow.model, upgrade_advice(version(table("tensorrt")["real_int64"]))
+    model, advice = flow.model, upgrade_advice(first_with("real_int64"))
     values = dict(model.constants)
     for node in flow.nodes.values():
         if node.op == "ConstantOfShape" and not node.domain and "value" in node.attributes:
@@ -109,7 +110,7 @@ def wide_input_findings(
     extremes: Mapping[str, int], flow: Flow, release: Version | None
 ) -> Iterator[Finding]:
     """`extremes` holds, for some inputs, a value from the samples that int32 cannot hold."""
-    needed = version(table("tensorrt")["real_int64"])
+    needed = first_with("real_int64")
     if release is None or release >= needed:
         return
     for name, extreme in extremes.items():

@@ -9,8 +9,9 @@ from trtbisect.core.precision import Precision
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.lowering import find_lowering
 from trtbisect.platforms.boards import Board
-from trtbisect.platforms.tables import Version, table, version
+from trtbisect.platforms.tables import Version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import TensorRT, first_with
 from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 _FIRST_SM_WITH_BF16 = (8, 0)
@@ -54,7 +55,7 @@ def clamp_warnings(weights: list[ClampedWeight], flow: Flow, precision: Precisio
 def missing_precision(precision: Precision, target: Target, board: Board | None) -> list[Finding]:
     if precision is not Precision.BF16:
         return []
-    since = version(table("tensorrt")["types"]["BFLOAT16"])
+    since = first_with("bf16")
     if board and board.sm < _FIRST_SM_WITH_BF16:
         message, remedy, status = f"The {board.title} has no bf16.", "Use --fp16.", Status.FAIL
     elif target.tensorrt is None:
@@ -70,7 +71,7 @@ def missing_precision(precision: Precision, target: Target, board: Board | None)
 
 def pinning(release: Version, precision: Precision) -> str:
     name = tensorrt_name(release)
-    if release >= (10, 0):
+    if TensorRT(release).has("strong_typing_preferred"):
         return (
             f"On {name} the pins are Casts in mixed.onnx. Build that with --stronglyTyped in "
             f"place of --{precision}."
@@ -79,7 +80,7 @@ def pinning(release: Version, precision: Precision) -> str:
     how = (
         f"Set them with {script}, or with trtexec's --precisionConstraints=obey and "
         "--layerPrecisions."
-        if release >= (8, 4)
+        if TensorRT(release).has("layer_precision_flags")
         else f"Its trtexec cannot set those, so build through the Python API with {script}."
     )
     return f"On {name} the pins are layer precisions, since Casts alone do not hold. {how}"

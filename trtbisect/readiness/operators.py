@@ -13,6 +13,7 @@ from trtbisect.graph.model import Model, Node
 from trtbisect.graph.wire import nested_graphs, parse_lazily
 from trtbisect.platforms.tables import Version, dotted, table, version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import first_with
 from trtbisect.readiness.element_types import type_findings
 from trtbisect.readiness.obstacles import Obstacle, obstacle
 from trtbisect.readiness.restrictions import broken_restrictions
@@ -33,7 +34,7 @@ def parser_findings(
     for node in flow.nodes.values():
         findings += _node_findings(node, flow, release, own_plugins)
     findings += type_findings(flow, release)
-    if release < (needed := version(table("tensorrt")["local_functions"])):
+    if release < (needed := first_with("local_functions")):
         findings += (
             obstacle(
                 Obstacle.UNSUPPORTED_OPERATOR,
@@ -43,7 +44,7 @@ def parser_findings(
                 Status.UNKNOWN if own_plugins else Status.FAIL,
             )
             for call in calls
-            if not _built_in(call.op, release) and not _bundled(call.op, release)
+            if not built_in(call.op, release) and not _bundled(call.op, release)
         )
     return findings
 
@@ -67,7 +68,7 @@ def _versions(name: str, column: str) -> dict[str, Version]:
     return {op: version(first) for first, names in table(name)[column].items() for op in names}
 
 
-def _built_in(op: str, release: Version) -> bool:
+def built_in(op: str, release: Version) -> bool:
     since = _versions("operators", "since").get(op)
     return since is not None and since <= release
 
@@ -79,7 +80,7 @@ def _bundled(op: str, release: Version) -> bool:
 
 def _node_findings(node: Node, flow: Flow, release: Version, own_plugins: bool) -> list[Finding]:
     name, standard = tensorrt_name(release), not node.domain and onnx.defs.has(node.op)
-    if _built_in(node.op, release):
+    if built_in(node.op, release):
         if not node.domain or not onnx.defs.has(node.op):
             return list(broken_restrictions(node, flow, release))
         doubt = f"it goes by the name alone, and will treat it as the standard {node.op}"

@@ -13,6 +13,7 @@ from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import TensorRT
 from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 Rule = Mapping[str, Any]
@@ -23,11 +24,9 @@ _FIX = "Export the model with a constant there."
 
 def broken_restrictions(node: Node, flow: Flow, release: Version) -> Iterator[Finding]:
     for rule in table("restrictions")["rules"]:
-        if node.op not in rule["ops"] or release < version(rule.get("from", "0")):
+        if node.op not in rule["ops"] or not TensorRT(release).covered_by(rule):
             continue
         until = version(rule["until"]) if "until" in rule else None
-        if until and release >= until:
-            continue
         met = _TESTS[rule["test"]](node, flow, rule)
         if met:
             continue

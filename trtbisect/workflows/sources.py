@@ -13,12 +13,12 @@ from trtbisect.platforms.targets import resolve_target
 from trtbisect.pytorch.job import Export, ExportJob
 from trtbisect.pytorch.launch import run_job
 from trtbisect.pytorch.origin import torch_origin
+from trtbisect.readiness.operators import built_in
 from trtbisect.samples.files import read_source
 
 _NEWEST_OPSET = 20
 _OPSET_FOR_ANY_TARGET = 13
 _LAST_OPSET_WITHOUT_LAYER_NORM = 16
-_FIRST_TENSORRT_WITH_LAYER_NORM = (8, 6)
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,5 @@ def _opset_for_target(options: Options) -> int | None:
     if target.tensorrt is None or target.max_opset is None:
         return _OPSET_FOR_ANY_TARGET
     # TensorRT 8.4 and 8.5 take opset 17, but not the LayerNormalization that comes with it.
-    old = target.tensorrt < _FIRST_TENSORRT_WITH_LAYER_NORM
+    old = not built_in("LayerNormalization", target.tensorrt)
     return min(target.max_opset, _LAST_OPSET_WITHOUT_LAYER_NORM if old else _NEWEST_OPSET)
