@@ -12,13 +12,15 @@ from typing import Any
 from trtbisect.backends.protocol import Build, Job, RunFailure
 from trtbisect.core.arrays import Arrays
 from trtbisect.core.errors import InputError
+from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.results import BackendInfo, Binding
 from trtbisect.core.rounding import PRECISIONS, narrow, widen
 from trtbisect.core.version import VERSION
 from trtbisect.graph.model import FLOAT, Model, Node
 from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.passes.normalize import computing_only
-from trtbisect.runtime.accumulate import run_accumulating
+from trtbisect.platforms.tensorrt import ANY_TENSORRT, Behaviour
+from trtbisect.runtime.arithmetic import Arithmetic
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import DECISIONS, Choices
 from trtbisect.runtime.walk import Executor
@@ -30,10 +32,18 @@ class Emulation(Executor):
     file = None
 
     def __init__(
-        self, model: Model, results: Sequence[str], timeout: float, accumulate: bool = False
+        self,
+        model: Model,
+        results: Sequence[str],
+        timeout: float,
+        accumulate: bool = False,
+        behaviour: Behaviour = ANY_TENSORRT,
+        loose: Pins = NO_PINS,
     ) -> None:
-        self._accumulate = accumulate
+        """The `loose` nodes are fp32 in the model, but run in fp16 as under weak typing."""
         super().__init__(computing_only(model, results), timeout)
+        self._arithmetic = Arithmetic(model, self.kernels, behaviour, accumulate)
+        self._loose = loose
         self._choices: Choices | None = None
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Arrays]:
@@ -59,11 +69,11 @@ class Emulation(Executor):
         is_cast = node.op == "Cast" and not node.domain
         if is_cast and all(map(self._is_float, (node.inputs[0], node.outputs[0]))):
             return [self._typed(node.outputs[0], inputs[0])]
-        precision = self._accumulate and PRECISIONS.get(self.model.type_of(node.outputs[0]).dtype)
-        if precision:
-            outputs = run_accumulating(self.kernels, node, inputs, precision)
+        if node.name in self._loose:
+            outputs = self._arithmetic.run_lowered(node, inputs)
         else:
-            outputs = self.kernels.run(node, inputs)
+            precision = PRECISIONS.get(self.model.type_of(node.outputs[0]).dtype)
+            outputs = self._arithmetic.run(node, inputs, precision)
         if self._choices is not None and node.op in DECISIONS:
             try:
                 outputs = self._choices.follow(node, inputs, outputs)
@@ -92,12 +102,23 @@ class Emulator:
         self._timeout = timeout
 
     def build(self, build: Build) -> nullcontext[Emulation]:
-        return nullcontext(self.emulation(self._converter.convert(build.candidate), build.marked))
+        return nullcontext(
+            self.emulation(
+                self._converter.convert(build.candidate),
+                self._converter.in_fp32(build.candidate),
+                build.marked,
+            )
+        )
 
     def load(self, engine: Path) -> nullcontext[Emulation]:
         raise InputError("The emulator cannot run an engine file. Use a machine with TensorRT.")
 
-    def emulation(self, mixed: Model, marked: Sequence[str] = ()) -> Emulation:
+    def emulation(self, mixed: Model, pins: Pins, marked: Sequence[str] = ()) -> Emulation:
         return Emulation(
-            mixed, list(dict.fromkeys([*self._results, *marked])), self._timeout, self._accumulate
+            mixed,
+            list(dict.fromkeys([*self._results, *marked])),
+            self._timeout,
+            self._accumulate,
+            self._converter.behaviour,
+            self._converter.loose(pins),
         )

@@ -51,7 +51,7 @@ def layer_table(
             status = "ok" if reading or any(out in extents for out in node.outputs) else "not_run"
         else:
             continue
-        lowered = prepared.converter.lowered(node, pins) or node.op == "Cast"
+        lowered = prepared.converter.written(node, pins) or node.op == "Cast"
         measured = extent.low <= extent.high
         layers.append(
             Layer(

@@ -17,7 +17,8 @@ from trtbisect.graph import ops
 from trtbisect.graph.model import Node
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
-from trtbisect.runtime.accumulate import ACCUMULATING, run_accumulating
+from trtbisect.runtime.accumulate import ACCUMULATING
+from trtbisect.runtime.arithmetic import Arithmetic
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import choice, following
 from trtbisect.runtime.walk import Walker
@@ -69,6 +70,8 @@ class Lockstep(Walker[Pair]):
         self._absorbed = absorbed
         self._heal_above = heal_above
         self._accumulate = accumulate or prepared.accumulate
+        behaviour = prepared.converter.behaviour
+        self._arithmetic = Arithmetic(self.model, self.kernels, behaviour, self._accumulate)
         self.summing: set[str] = set()
         """Nodes that were run with a 16-bit running total."""
         self._step = 0
@@ -124,8 +127,7 @@ class Lockstep(Walker[Pair]):
         try:
             if self._accumulate and lowered and node.op in ACCUMULATING:
                 self.summing.add(node.name)
-                return run_accumulating(self.kernels, node, mixed, self._precision)
-            results = self.kernels.run(node, mixed)
+            results = self._arithmetic.run(node, mixed, self._precision if lowered else None)
         except KernelError:
             return expected
         results = following(choice(node, references, expected, self._flow), node, mixed, results)

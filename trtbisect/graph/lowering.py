@@ -7,7 +7,8 @@ import onnx
 
 from trtbisect.core.precision import Precision
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow, sequence_lengths, size_inputs
+from trtbisect.graph.batch_norm import needs_wide_folding
+from trtbisect.graph.flow import Flow, size_inputs
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.retype import TYPE_ATTRIBUTES
 
@@ -21,19 +22,22 @@ TYPE_BLIND = ops.SHAPE_READERS | {"Cast"}
 _ALWAYS_FP32 = frozenset({"Range", "BitCast", "OptionalGetElement"})
 _TYPE_NAMES = {Precision.FP16: "tensor(float16)", Precision.BF16: "tensor(bfloat16)"}
 
-# ONNX allows these in 16 bits, but TensorRT refuses them so in a strongly typed graph.
-_REFUSED_IN_16_BITS = frozenset({"Celu", "MeanVarianceNormalization"})
-_REFUSED_IN_BF16 = ops.RANDOM | {
-    *("ConvTranspose", "GRU", "HardSwish", "Mish", "LpNormalization", "LpPool", "GlobalLpPool"),
-    # By the source and the operator table of TensorRT 10.1's parser.
-    *("DeformConv", "GridSample", "RoiAlign", "InstanceNormalization", "Shrink"),
-}
+
+def allowed_by_onnx(node: Node, model: Model, precision: Precision) -> bool:
+    """False where only a later opset has the operator in 16 bits, as CumSum's 14 does."""
+    return bool(_flexible_parameters(node.op, node.domain, model.opsets[node.domain], precision))
 
 
-def refused_by_tensorrt(node: Node, precision: Precision) -> bool:
-    """Such a node is written in fp32. It can still be pinned, since weak typing may lower it."""
-    in_bf16 = precision is Precision.BF16 and node.op in _REFUSED_IN_BF16
-    return bool(sequence_lengths(node)) or in_bf16 or node.op in _REFUSED_IN_16_BITS
+def with_wide_statistics(lowering: Lowering, model: Model, precision: Precision) -> Lowering:
+    """Under weak typing the parser folds a BatchNormalization's statistics while they are fp32."""
+    return {
+        **lowering,
+        **{
+            node.name: lowering[node.name] - set(node.inputs[1:])
+            for node in model.graph.walk()
+            if node.name in lowering and needs_wide_folding(node, model, precision)
+        },
+    }
 
 
 def find_lowering(flow: Flow, precision: Precision, untouched: Collection[str] = ()) -> Lowering:
@@ -73,6 +77,9 @@ def _lowered_values(model: Model, node: Node, precision: Precision) -> list[str]
     if not all(model.type_of(v).known for v in values):
         return []
     flexible = _flexible_parameters(node.op, node.domain, opset, precision)
+    if not flexible and precision is Precision.FP16:
+        # A weakly typed builder lowers a layer whatever the opset allows.
+        flexible = _flexible_parameters(node.op, "", onnx.defs.onnx_opset_version(), precision)
     if node.op in ops.CONTROL:
         return [name for name in values if flexible and model.is_float(name)]
     if node.bodies or any(model.type_of(name).container for name in values):

@@ -19,6 +19,7 @@ from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.graph.passes.convert import Converter
+from trtbisect.reference.inside import Inner, InnerWatch
 from trtbisect.runtime.kernels import KernelError, Kernels
 
 NEAR, BEYOND = 1, 2
@@ -72,7 +73,9 @@ class Hazard:
 
 
 class HeadroomWatch:
-    def __init__(self, flow: Flow, converter: Converter, kernels: Kernels, headroom: float) -> None:
+    def __init__(
+        self, flow: Flow, converter: Converter, kernels: Kernels, headroom: float, accumulate: bool
+    ) -> None:
         self._flow = flow
         self._converter = converter
         self._kernels = kernels
@@ -82,6 +85,9 @@ class HeadroomWatch:
         self.rises: dict[str, int] = {}
         """Tensors that got NEAR or BEYOND the limit when their node's inputs had not."""
         self.shadowed: set[str] = set()
+        self._inside = InnerWatch(converter, kernels, self._hot, accumulate)
+        self.inner: dict[str, Inner] = {}
+        """For some tensors, the worst value inside the operator that makes them."""
 
     def level(self, extent: Extent | None) -> int:
         peak = extent.peak if extent else 0
@@ -108,6 +114,27 @@ class HeadroomWatch:
                 if not followed:
                     fill = node.op == "ConstantOfShape"
                     output.shadow = self.seed(name, output.array, output.extent, fill)
+        if not self.level(outputs[0].extent):
+            self._look_inside(node, inputs, outputs[0])
+
+    def _look_inside(self, node: Node, inputs: Sequence[Watched | None], output: Watched) -> None:
+        name, arrays = node.outputs[0], [value.array if value else None for value in inputs]
+        varies = name in self._flow.varying
+        if not (found := self._inside.look(node, arrays, output.array, varies)):
+            return
+        inner, result = found
+        self.inner[name] = max(self.inner.get(name, inner), inner, key=Inner.gravity)
+        trail, earlier = _Trail([(name, None)], []), output.shadow
+        try:
+            array, negligible = self._difference(output, result)
+        except _Harm as harm:
+            return self._condemn(trail, node.name, str(harm), from_constant=False)
+        if array is not None and not negligible:
+            if earlier and earlier.array is not None:
+                array = np.where(array == output.array, earlier.array, array)
+            trail.earlier += [earlier.trail] if earlier and earlier.trail else []
+            output.shadow = Shadow(array, False, False, varies, trail=trail)
+            self.shadowed.add(name)
 
     def deliver(self, name: str, value: Watched) -> None:
         """The value leaves the graph, so nothing is left to absorb its shadow."""

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from trtbisect.core.arrays import Extent
 from trtbisect.core.findings import Cause, Finding, figure
+from trtbisect.core.plan import Pins
 from trtbisect.core.precision import Precision
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.graph.passes.convert import Converter
 from trtbisect.reference.evidence import Evidence, blame, pins_around
-from trtbisect.reference.headroom import BEYOND, HeadroomWatch
+from trtbisect.reference.headroom import BEYOND, Hazard, HeadroomWatch
 
 _MASK_FROM = -1000
 
@@ -22,6 +23,9 @@ def overflow_evidence(
     evidence = []
     for name, hazard in watch.hazards.items():
         if pins := pins_around(name, hazard.readers, flow, converter):
+            if name in watch.inner and not watch.level(extents[name]):
+                evidence.append(_from_inside(name, pins, watch, flow))
+                continue
             origins = _origins(name, watch, extents, flow, converter.precision)
             findings: list[Finding | None] = [
                 blame(node, cause, text, hazard.victim, tensor=name, peak=extents[name].peak)
@@ -30,6 +34,25 @@ def overflow_evidence(
             effect = float(extents[name].peak > converter.precision.limit)
             evidence += [Evidence(pins, finding, effect) for finding in findings or [None]]
     return evidence
+
+
+def _from_inside(name: str, pins: Pins, watch: HeadroomWatch, flow: Flow) -> Evidence:
+    inner, hazard, node = watch.inner[name], watch.hazards[name], flow.producer[name]
+    if any(node.name in watch.hazards[v].readers for v in node.inputs if v in watch.hazards):
+        return Evidence(pins, None, 0.0)  # Its input is at fault already.
+    cause, text = Cause.LOW_HEADROOM, inner.account
+    if inner.overflows:
+        cause, text = Cause.OVERFLOW, text + _consequence(node, hazard, flow)
+    finding = blame(node, cause, text, hazard.victim, tensor=name, peak=inner.peak)
+    return Evidence(pins, finding, float(inner.overflows))
+
+
+def _consequence(node: Node, hazard: Hazard, flow: Flow) -> str:
+    victim = flow.nodes.get(hazard.victim or "")
+    if victim is None:
+        return "; that reaches the output"
+    who = "it" if victim is node else f"the {victim.op} after it"
+    return f"; {who} then returns {hazard.effect}"
 
 
 def _origins(
@@ -43,11 +66,7 @@ def _origins(
     ratio = extent.peak / precision.limit
 
     def consequence(node: Node) -> str:
-        if victim is None:
-            return "; that reaches the output"
-        return f"; {'it' if victim is node else f'the {victim.op} after it'} then returns " + (
-            hazard.effect
-        )
+        return _consequence(node, hazard, flow)
 
     softmax = victim is not None and victim.op in ("Softmax", "LogSoftmax")
     if softmax and hazard.effect == "NaN" and value < 0 and _is_masked(name, flow, extents):

@@ -29,7 +29,9 @@ class Survey(Walker[Watched]):
         self._prepared = prepared
         self._choices = Choices()
         self.extents: dict[str, Extent] = {}
-        self.headroom = HeadroomWatch(prepared.flow, prepared.converter, self.kernels, headroom)
+        self.headroom = HeadroomWatch(
+            prepared.flow, prepared.converter, self.kernels, headroom, prepared.accumulate
+        )
         self.non_finite = NonFiniteWatch(prepared.flow)
         self.steps = 0
         self.elements = 0

@@ -16,6 +16,8 @@ def apply(model: StrPath, plan: Plan | StrPath, output: StrPath) -> ApplyResult:
     """Also for a re-export with new weights. A model that the plan does not fit is refused."""
     plan, plan_files = Plan.given(plan)
     prepared = PreparedModel.load(Path(model).expanduser(), plan.precision)
+    # A plan for weak typing may count on the parser's folding, which harms no other plan.
+    prepared.converter.fold_statistics()
     pins = pins_of(plan, prepared.flow)
     output = Path(output).expanduser()
     check_destination(output, [*prepared.files, *plan_files])

@@ -15,7 +15,9 @@ from trtbisect.core.errors import BackendError, InputError
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pins
+from trtbisect.core.results import BackendInfo
 from trtbisect.core.version import TOOL, VERSION
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.judge.engine_judge import EngineJudge
 from trtbisect.reference.cases import Case
 from trtbisect.samples.profiles import Profile
@@ -51,6 +53,7 @@ class Bench:
             self.backend, self._prover = selection.backend, selection.prover
             session.notes.append(selection.reason)
         if self.backend:
+            _aim_at(self.backend.info, session.prepared.converter)
             require_sound_stack(self.backend.info.name, options.ssh, options.trtexec)
         elif options.plugins:
             session.notes.append("No engine was built, so --plugins was not used.")
@@ -150,6 +153,13 @@ class Bench:
             if any(tested.varies for tested in builds.results.values()):
                 results["notes"].append("Results vary between equal runs; the worst was judged.")
         return results
+
+
+def _aim_at(info: BackendInfo, converter: Converter) -> None:
+    """What is built must work on the TensorRT that builds it, as well as on a named target."""
+    if info.name in ("tensorrt", "trtexec") and info.version and info.typing:
+        release = Release.parse(info.version).version
+        converter.aim(converter.behaviour.including(release, info.typing))
 
 
 def _with_log(failure: EngineFailure, folder: OutFolder) -> BackendError:

@@ -147,7 +147,7 @@ class Repairer:
     def _write_and_verify(self, pins: Pins) -> None:
         session = self._session
         _, causes = explain(session.planner, pins)
-        engine = session.emulator.emulation(self._write(pins, causes))
+        engine = session.emulator.emulation(self._write(pins, causes), pins)
         cases = session.progress.each("Verifying the written file", session.reference.cases)
         session.trials.rescore(pins, engine, cases)
 

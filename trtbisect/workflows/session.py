@@ -20,6 +20,7 @@ from trtbisect.diagnose.input_scale import probe_input_scale
 from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import resolve_target
+from trtbisect.platforms.tensorrt import Behaviour
 from trtbisect.reference.cases import Case, Reference
 from trtbisect.reference.evidence import one_per_origin
 from trtbisect.reference.prepared import PreparedModel
@@ -88,6 +89,10 @@ def open_session(
                 prepared = PreparedModel.load(
                     source.onnx, options.precision, options.accumulate, read
                 )
+            target = resolve_target(options.jetpack, options.tensorrt)
+            prepared.converter.aim(
+                Behaviour.of(target.tensorrt if target else None, options.typing)
+            )
             yield Session(source, prepared, progress, ArrayStore(scratch), resources)
         except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error

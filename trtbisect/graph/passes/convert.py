@@ -11,9 +11,12 @@ from trtbisect.core.precision import Precision
 from trtbisect.core.rounding import ONNX_TYPES, PRECISIONS, narrow_constant
 from trtbisect.core.version import TOOL, VERSION
 from trtbisect.graph import ops
-from trtbisect.graph.lowering import TYPE_BLIND, Lowering, refused_by_tensorrt
+from trtbisect.graph.lowering import TYPE_BLIND, Lowering, allowed_by_onnx, with_wide_statistics
 from trtbisect.graph.model import FLOAT, Graph, Model, Names, Node, ValueType
+from trtbisect.graph.passes.respell import respelled
+from trtbisect.graph.quirks import quirk
 from trtbisect.graph.retype import cast_node, retyped
+from trtbisect.platforms.tensorrt import ANY_TENSORRT, Behaviour, Effect
 
 _NOTHING: frozenset[str] = frozenset()
 
@@ -26,11 +29,33 @@ class Converter:
     ) -> None:
         self.model = model
         self.precision = precision
-        self.lowering = lowering
+        self.lowering = self._usual_lowering = lowering
+        self.behaviour = ANY_TENSORRT
         self.io_types = io_types
         """The user's own types of the graph's inputs and outputs."""
         self._narrowed: dict[str, Array] = {}
         self._last_names: dict[str, str] = {}
+        self._find_kept()
+
+    def aim(self, behaviour: Behaviour) -> None:
+        """Write for these releases, and not for the worst of all. Call it before any analysis."""
+        self.behaviour, self.lowering = behaviour, self._usual_lowering
+        if behaviour.weak:
+            self.fold_statistics()
+        self._find_kept()
+
+    def fold_statistics(self) -> None:
+        self.lowering = with_wide_statistics(self.lowering, self.model, self.precision)
+
+    def _find_kept(self) -> None:
+        model, precision = self.model, self.precision
+        self._kept = frozenset(
+            node.name
+            for node in model.graph.walk()
+            if node.name in self.lowering
+            if quirk(self.behaviour, Effect.FP32, node, model, precision)
+            or not allowed_by_onnx(node, model, precision)
+        )
 
     def narrow_weight(self, name: str) -> Array:
         if name not in self._narrowed:
@@ -44,10 +69,22 @@ class Converter:
         """Use the weights of the last conversion as read back from its file, to save memory."""
         self._narrowed = {name: mixed.constants[form] for name, form in self._last_names.items()}
 
-    def lowered(self, node: Node, pins: Pins) -> frozenset[str]:
-        if node.name in pins or refused_by_tensorrt(node, self.precision):
+    def written(self, node: Node, pins: Pins) -> frozenset[str]:
+        """The values that the node has in 16 bits in the mixed model."""
+        if node.name in pins or node.name in self._kept:
             return _NOTHING
         return self.lowering.get(node.name, _NOTHING)
+
+    def loose(self, pins: Pins) -> Pins:
+        """Nodes that must be written in fp32, but that weak typing may lower unless pinned."""
+        may_lower = self.precision is Precision.FP16 and self.behaviour.may_be_weak
+        return self._kept - pins if may_lower else _NOTHING
+
+    def lowered(self, node: Node, pins: Pins) -> frozenset[str]:
+        """The values that the node may have in 16 bits in an engine."""
+        if node.name in self._kept and node.name in self.loose(pins):
+            return self.lowering[node.name]
+        return self.written(node, pins)
 
     def in_fp32(self, candidate: Candidate) -> Pins:
         return frozenset(self.lowering) if candidate == FP32 else candidate.pins
@@ -61,7 +98,17 @@ class Converter:
         header.producer_name, header.producer_version = TOOL, VERSION
         # A model of custom operators alone may not import the standard domain that Cast is in.
         opsets = {"": 13, **self.model.opsets}
-        return Model(graph, rewrite.constants, rewrite.types, opsets, header)
+        mixed = Model(graph, rewrite.constants, rewrite.types, opsets, header)
+        return respelled(mixed, self._stabilised(candidate))
+
+    def _stabilised(self, candidate: Candidate) -> set[str]:
+        """A layer precision would not reach the added nodes, so weak typing goes without."""
+        return {
+            node.name
+            for node in (self.model.graph.walk() if candidate.pins else ())
+            if node.op == "ReduceLogSumExp" and node.name in candidate.pins
+            if not self.behaviour.weak and quirk(self.behaviour, Effect.STEPS, node, self.model)
+        }
 
 
 class _Rewrite:
@@ -99,7 +146,7 @@ class _Rewrite:
             self._casts_to_float[node.outputs[0]] = replace(node, inputs=source)
             self._homes[node.outputs[0]] = nodes
             return
-        lowered = self._converter.lowered(node, self._pins)
+        lowered = self._converter.written(node, self._pins)
 
         def wanted(name: str) -> int:
             return self._low if name in lowered else FLOAT
