@@ -6,7 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 
-from . import constants, control_flow, healthy, hidden, not_precision, overflow, rounding, underflow
+from . import (
+    constants,
+    control_flow,
+    healthy,
+    hidden,
+    inside,
+    not_precision,
+    overflow,
+    rounding,
+    underflow,
+)
 from .case import Case
 
 __all__ = ["ZOO", "Case"]
@@ -20,7 +30,17 @@ def _with_story(generator: Callable[[], Case]) -> Callable[[], Case]:
     return generate
 
 
-_THEMES = (overflow, underflow, constants, rounding, hidden, control_flow, not_precision, healthy)
+_THEMES = (
+    overflow,
+    underflow,
+    constants,
+    rounding,
+    inside,
+    hidden,
+    control_flow,
+    not_precision,
+    healthy,
+)
 
 ZOO: dict[str, Callable[[], Case]] = {
     generator.__name__: _with_story(generator)

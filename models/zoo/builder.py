@@ -56,10 +56,10 @@ class Net:
         self.graph.node.append(helper.make_node(op_type, input_names, results, name, **attributes))
         return results
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, opset: int = OPSET) -> onnx.ModelProto:
         return helper.make_model(
             self.graph,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid("", opset)],
             ir_version=IR_VERSION,
             producer_name="trtbisect zoo",
         )

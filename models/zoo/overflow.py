@@ -72,7 +72,7 @@ def rms_norm_overflow() -> Case:
 def group_norm_overflow() -> Case:
     """The squares in a spelled-out GroupNorm overflow, and whole groups turn to zeros."""
     net = Net("group_norm_overflow")
-    x = conv(net, "conv", image_stem(net, 8), gain=800)
+    x = conv(net, "conv", image_stem(net, 8), gain=400)
     grouped = net.op("Reshape", "norm/group", x, [0, 2, CHANNELS // 2 * 8 * 8])
     x = net.op("Reshape", "norm/ungroup", standardize(net, "norm", grouped), [0, CHANNELS, 8, 8])
     x = net.op("Mul", "norm/scale", x, net.rng.uniform(0.8, 1.2, (CHANNELS, 1, 1)))

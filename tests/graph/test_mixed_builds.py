@@ -48,9 +48,14 @@ def assert_rtx_builds():
         'GRU<hidden_size = 4>(x, three, three, "", lengths)',
         "GRU<hidden_size = 4>(x, three, three)",
         'RNN<hidden_size = 4>(x, one, one, "", lengths)',
+        *(
+            "LSTM<hidden_size = 4>(x, four, four)",
+            "RNN<hidden_size = 4>(x, one, one)",
+            "Mean(x, x)",
+        ),
     ],
 )
-def test_rtx_builds_operators_that_it_takes_only_in_fp32(node, precision, emulated):
+def test_rtx_builds_operators_that_are_kept_in_fp32_or_rewritten(node, precision, emulated):
     gates = {"one": noise(1, 4, 4), "three": noise(1, 12, 4), "four": noise(1, 16, 4)}
     text = f"""g (float[4, batch, 4] data, int32[batch] lengths) => (float[1, N] y) {{
         x = Abs(data)

@@ -228,3 +228,56 @@ def test_quantised_weights_are_a_finding_where_tensorrt_lacks_them(
     assert check.report["memory"]["weights"] == len(stored) + 2
     assert {"name": "precision", "status": "unknown"}.items() <= check.report["checks"][4].items()
     cli("run", "model.onnx", "--backend=emulate").refused("before quantisation")
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "opset", "wrong", "right"),
+    [
+        ("TopK", [[2]], {"largest": 0}, 13, "8.4", "8.5"),
+        ("ReduceMean", [[1]], {}, 18, "8.6", "10.0"),
+        ("Pow", [2], {}, 13, "10.7", "10.8"),
+        ("Celu", [], {}, 13, "8.2", "8.4"),
+        ("Trilu", [], {}, 14, "10.3", None),
+        ("Split", [], {"num_outputs": 3, "axis": 1}, 18, "8.6", None),
+    ],
+)
+def test_what_a_parser_misreads_fails(op, inputs, attributes, opset, wrong, right, check):
+    net = Net("one")
+    outputs = {"TopK": 2, "Split": 3}.get(op, 1)
+    results = net.multi_op(op, "it", net.input("x", (2, 5)), *inputs, outputs=outputs, **attributes)
+    net.output("y", results[0], None)
+    save(net, opset)
+    assert check(wrong) == {("unsupported_attribute", "it")}
+    assert right is None or check(right) == set()
+
+
+def test_a_mistake_that_rtx_has_mended_is_unknown_past_the_last_source(check):
+    single("GridSample", np.zeros((1, 2, 2, 2)), shape=(1, 1, 4, 4), opset=20, mode="linear")
+    assert check("10.3") == {("unsupported_attribute", "it")}
+    assert check("10.16") == {("unknown?", "it")}
+
+
+def test_a_mean_that_is_already_fp16_fails(check):
+    single("Mean", "x", dtype=TensorProto.FLOAT16)
+    assert check("10.3") == {("unsupported_attribute", "it")}
+    assert "the output is zero" in check.report["findings"][0]["message"]
+    single("Mean", "x")
+    assert check("10.3") == set()
+
+
+@pytest.mark.parametrize(
+    ("scale", "found"), [(0.0, {("unsupported_attribute", "it")}), (0.1, set())]
+)
+def test_a_quantisation_scale_must_be_positive(scale, found, check):
+    net = Net("one")
+    weights = net.op("DequantizeLinear", "it", np.ones((2, 4), np.int8), [0.1, scale], axis=0)
+    net.output("y", net.op("Add", "add", net.input("x", (2, 4)), weights), None)
+    save(net)
+    assert check("10.3") == found
+
+
+def test_batch_norm_statistics_are_not_clamped_under_weak_typing(zoo, cli):
+    zoo("batch_norm_statistics")
+    for jetpack, code in (("5.1", 0), ("6.2", 1)):
+        ran = cli("precheck", "model.onnx", "--inputs=inputs.npz", "--jetpack", jetpack, "--json")
+        assert (ran.code, bool(ran.json["clamped_weights"])) == (code, bool(code))

@@ -28,7 +28,7 @@ def test_verdict_origins_and_repair(name, zoo):
 
     compared = trtbisect.compare("model.onnx", options, out="compared")
     assert origins(compared) == case.origins
-    assert compared.ok == (case.verdict == "clean" or name == "low_headroom")
+    assert compared.ok == (case.verdict == "clean" or name.startswith("low_headroom"))
     if result.ok:
         assert_well_made(onnx.load(result.files["model"]), case.model)
         unseen = Options(backend="emulate", inputs=draws(case, seed=2, rounds=3))

@@ -14,6 +14,7 @@ from trtbisect.core.arrays import Array, Extent, is_fp32, smallest_magnitude
 from trtbisect.core.findings import Cause, Finding, figure
 from trtbisect.core.plan import Pins
 from trtbisect.core.rounding import narrow, narrow_constant, widen
+from trtbisect.diagnose.inner_rounding import inner_cause
 from trtbisect.diagnose.lockstep import Jump, Lockstep, discrepancy
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
@@ -21,6 +22,7 @@ from trtbisect.graph.model import Node
 from trtbisect.reference.cases import Case
 from trtbisect.reference.evidence import Evidence, blame, connected, pins_around
 from trtbisect.reference.prepared import PreparedModel
+from trtbisect.runtime.arithmetic import Arithmetic
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.ties import choice, following
 from trtbisect.runtime.walk import Executor
@@ -80,6 +82,9 @@ class _Tracer(Executor):
     ) -> None:
         super().__init__(prepared.analysed)
         self._prepared = prepared
+        self._arithmetic = Arithmetic(
+            self.model, self.kernels, prepared.converter.behaviour, prepared.accumulate
+        )
         self._pins = pins
         self._threshold = threshold
         self._cones = {jump.step: self._cone(jump.node) for jump in jumps}
@@ -139,6 +144,27 @@ class _Tracer(Executor):
                 )
                 finding = blame(origin, cause, text, cone[-1].name, tensor=name)
                 yield Evidence(pins, finding, min(error, 1.0))
+        for node in cone:
+            if prepared.converter.lowered(node, self._pins) and self._arithmetic.rounds(node):
+                yield from self._guilty_inside(cone, node)
+
+    def _guilty_inside(self, cone: list[Node], node: Node) -> Iterator[Evidence]:
+        precision, name = self._prepared.precision, node.outputs[0]
+        inputs = [self._held[key] for key in node.inputs]
+        error, result = self._effect(cone, name, self._arithmetic.run(node, inputs, precision)[0])
+        # Rounding the output alone is another suspect's doing.
+        usual = self._effect(cone, name, widen(narrow(self._held[name], precision)))[0]
+        if error > max(self._threshold / 2, 2 * usual):
+            cause, text = inner_cause(
+                self.kernels,
+                node,
+                inputs,
+                precision,
+                lambda output: self._effect(cone, name, output)[0] >= error / 2,
+            )
+            text += _outcome(node, cone[-1], result, error)
+            finding = blame(node, cause, text, cone[-1].name, tensor=name)
+            yield Evidence(frozenset([node.name]), finding, min(error, 1.0))
 
     def _effect(self, cone: list[Node], name: str, rounded: Array) -> tuple[float, Any]:
         """The error at the end of the cone when this one tensor is rounded, and that result."""

@@ -7,7 +7,7 @@ from trtbisect.core.findings import Finding, figure
 from trtbisect.core.precheck_results import ClampedWeight, Status
 from trtbisect.core.precision import Precision
 from trtbisect.graph.flow import Flow
-from trtbisect.graph.lowering import find_lowering
+from trtbisect.graph.lowering import find_lowering, with_wide_statistics
 from trtbisect.platforms.boards import Board
 from trtbisect.platforms.tables import Version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
@@ -18,11 +18,14 @@ _FIRST_SM_WITH_BF16 = (8, 0)
 _SMALLEST_MASK = 1e9
 
 
-def clamped_weights(flow: Flow, precision: Precision) -> list[ClampedWeight]:
+def clamped_weights(flow: Flow, precision: Precision, weak: bool) -> list[ClampedWeight]:
+    lowering = find_lowering(flow, precision)
+    if weak:
+        lowering = with_wide_statistics(lowering, flow.model, precision)
     constants, clamped = flow.model.constants, []
     readers = {
         value: flow.nodes[name]
-        for name, values in reversed(list(find_lowering(flow, precision).items()))
+        for name, values in reversed(list(lowering.items()))
         for value in sorted(values)
         if value in constants
     }

@@ -15,6 +15,7 @@ from trtbisect.platforms.tables import Version, dotted, table, version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
 from trtbisect.platforms.tensorrt import first_with
 from trtbisect.readiness.element_types import type_findings
+from trtbisect.readiness.misreadings import misreadings
 from trtbisect.readiness.obstacles import Obstacle, obstacle
 from trtbisect.readiness.restrictions import broken_restrictions
 
@@ -82,7 +83,10 @@ def _node_findings(node: Node, flow: Flow, release: Version, own_plugins: bool) 
     name, standard = tensorrt_name(release), not node.domain and onnx.defs.has(node.op)
     if built_in(node.op, release):
         if not node.domain or not onnx.defs.has(node.op):
-            return list(broken_restrictions(node, flow, release))
+            return [
+                *broken_restrictions(node, flow, release),
+                *misreadings(node, flow.model, release),
+            ]
         doubt = f"it goes by the name alone, and will treat it as the standard {node.op}"
     elif _bundled(node.op, release):
         return list(broken_restrictions(node, flow, release)) if standard else []

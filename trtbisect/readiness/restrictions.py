@@ -41,6 +41,8 @@ def broken_restrictions(node: Node, flow: Flow, release: Version) -> Iterator[Fi
             Obstacle.UNSUPPORTED_ATTRIBUTE,
             f"It is unknown whether {name} takes {node.op} with {what}."
             if status is Status.UNKNOWN
+            else f"{name} gives wrong results for {node.op} with {what}."
+            if rule.get("silent")
             else f"{name} does not support {node.op} with {what}.",
             f"{remedy} {upgrade_advice(until)}" if until else remedy,
             node,
@@ -90,6 +92,42 @@ def _at_most(node: Node, flow: Flow, rule: Rule) -> bool:
     return all((np.abs(array.astype(np.float64)) <= rule["limit"]).all() for array in arrays)
 
 
+def _positive(node: Node, flow: Flow, rule: Rule) -> bool:
+    constants = flow.model.constants
+    names = _picked(node.inputs, rule["inputs"])
+    return all(
+        (constants[name].astype(np.float64) > 0).all() for name in names if name in constants
+    )
+
+
+def _same_both_ways(node: Node, flow: Flow, rule: Rule) -> bool:
+    names = _values(node, "activations") if _values(node, "direction") == ["bidirectional"] else []
+    return names[: len(names) // 2] == names[len(names) // 2 :]
+
+
+def _even_split(node: Node, flow: Flow, rule: Rule) -> bool:
+    shape, parts = flow.model.type_of(node.inputs[0]).shape, node.attribute("num_outputs")
+    axis = node.attribute("axis", 0)
+    size = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+    return not (parts and isinstance(size, int) and size % parts)
+
+
+def _whole_sizes(node: Node, flow: Flow, rule: Rule) -> bool:
+    scales = flow.model.constants.get("".join(node.inputs[2:3]))
+    if scales is None or "axes" in node.attributes or _values(node, "mode") in ([], ["nearest"]):
+        return True
+    pairs = zip(flow.model.type_of(node.inputs[0]).shape or (), scales.flat, strict=False)
+    sizes = [size * float(scale) for size, scale in pairs if isinstance(size, int)]
+    return bool(np.allclose(sizes, np.round(sizes)))
+
+
+def _counted(node: Node, flow: Flow, rule: Rule) -> bool:
+    if len(node.outputs) <= len(node.inputs) - 2:
+        return True
+    limit = flow.model.constants.get(node.inputs[0])
+    return bool(node.inputs[0]) and (limit is None or bool((limit < np.iinfo(np.int32).max).all()))
+
+
 def _attribute(node: Node, flow: Flow, rule: Rule) -> bool:
     return all(value in rule["allowed"] for value in _values(node, rule["name"]))
 
@@ -102,7 +140,7 @@ def _ellipsis_or_diagonal(node: Node, flow: Flow, rule: Rule) -> bool:
 def _unused(node: Node, flow: Flow, rule: Rule) -> bool:
     return not _picked(node.inputs, rule.get("inputs", ())) and not any(
         flow.consumers(name) or name in flow.model.graph.outputs
-        for name in _picked(node.outputs, rule["outputs"])
+        for name in _picked(node.outputs, rule.get("outputs", ()))
     )
 
 
@@ -126,6 +164,11 @@ _TESTS = {
     "independent": _independent,
     "constant": _constant,
     "at_most": _at_most,
+    "positive": _positive,
+    "same_both_ways": _same_both_ways,
+    "even_split": _even_split,
+    "whole_sizes": _whole_sizes,
+    "counted": _counted,
     "attribute": _attribute,
     "ellipsis_or_diagonal": _ellipsis_or_diagonal,
     "unused": _unused,

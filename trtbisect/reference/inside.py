@@ -48,7 +48,9 @@ class _Overflowing(Store):
         self.first: tuple[str, float] | None = None
 
     def keep(self, what: str, array: Array) -> Array:
-        if (peak := Extent.of(np.asarray(array)).peak) <= self._bound:
+        extent = Extent.of(np.asarray(array))
+        peak = float(np.finfo(np.float32).max) if extent.has_inf else extent.peak
+        if peak <= self._bound:
             return array
         self.first = self.first or (what, peak)
         return np.where(np.abs(array) > self._bound, array * _INFINITY, array)

@@ -23,8 +23,12 @@ class Arithmetic:
         self._behaviour = behaviour
         self._accumulate = accumulate
 
-    def is_split(self, node: Node) -> bool:
+    def _is_split(self, node: Node) -> bool:
         return node.op in STEPPED and bool(quirk(self._behaviour, Effect.STEPS, node, self._model))
+
+    def rounds(self, node: Node) -> bool:
+        """Whether the node, in 16 bits, rounds anything but its inputs and results."""
+        return self._is_split(node) or (self._accumulate and node.op in ACCUMULATING)
 
     def run(self, node: Node, inputs: Sequence[Any], precision: Precision | None) -> list[Any]:
         """As `Kernels.run`, for a node in `precision` or else in its own type.
@@ -33,11 +37,11 @@ class Arithmetic:
         """
         if precision and self._accumulate and node.op in ACCUMULATING:
             return run_accumulating(self._kernels, node, inputs, precision)
-        if precision and self.is_split(node):
+        if precision and self._is_split(node):
             return run_steps(self._kernels, node, inputs, Rounding(precision))
         # Its bare Exp overflows fp32 too, from 89 on.
         bare_exp = node.op == "ReduceLogSumExp" and self._model.is_float(node.inputs[0])
-        if bare_exp and self.is_split(node):
+        if bare_exp and self._is_split(node):
             return run_steps(self._kernels, node, inputs, Store())
         return self._kernels.run(node, inputs)
 

@@ -32,7 +32,7 @@ from trtbisect.workflows.precheck_emulation import emulate
 from trtbisect.workflows.precheck_jetpacks import Assessment, across_jetpacks
 from trtbisect.workflows.provenance import invocation, versions
 from trtbisect.workflows.publish import publish_report
-from trtbisect.workflows.sources import Source, resolve_source
+from trtbisect.workflows.sources import Source, aimed_behaviour, resolve_source
 
 _FOLLOWS_THE_MODEL = (
     "Another JetPack will not cure the numbers: a fault in the arithmetic, such as an overflow, "
@@ -146,7 +146,9 @@ class _Inspection:
             self.flow = Flow(model)
             self._calls = function_calls(path, model)
             self._corners, faults = corners(self.flow, options)
-            self._clamped = half.clamped_weights(self.flow, options.precision)
+            self._clamped = half.clamped_weights(
+                self.flow, options.precision, aimed_behaviour(options).weak
+            )
         self._emulation = emulate(path, read, options, self._corners, not faults, progress)
         self._shape_faults = faults or self._emulation.shape_faults
         self._largest = max(self._corners, key=lambda corner: corner.activations, default=None)

@@ -62,7 +62,7 @@ def emulate(
     progress: Progress,
 ) -> PrecisionCheck:
     supplied = options.has_samples
-    options = replace(options, jetpack=None, tensorrt=None, ssh=None, weights=None)
+    options = replace(options, ssh=None, weights=None)
     # With no point left, the samples get the usual small sizes.
     usable = [c for c in corners if not c.faults and (c.activations <= _QUICK_BYTES or not c.given)]
     left_out = [trtexec_shapes(corner.shapes) for corner in corners if corner not in usable]

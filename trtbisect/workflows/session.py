@@ -20,7 +20,6 @@ from trtbisect.diagnose.input_scale import probe_input_scale
 from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import resolve_target
-from trtbisect.platforms.tensorrt import Behaviour
 from trtbisect.reference.cases import Case, Reference
 from trtbisect.reference.evidence import one_per_origin
 from trtbisect.reference.prepared import PreparedModel
@@ -37,7 +36,7 @@ from trtbisect.search.repair import AIM
 from trtbisect.system.store import ArrayStore
 from trtbisect.verify.emulated import Trials
 from trtbisect.workflows.provenance import versions
-from trtbisect.workflows.sources import Source, resolve_source
+from trtbisect.workflows.sources import Source, aimed_behaviour, resolve_source
 
 _SLOW_SECONDS = 0.5
 
@@ -89,10 +88,7 @@ def open_session(
                 prepared = PreparedModel.load(
                     source.onnx, options.precision, options.accumulate, read
                 )
-            target = resolve_target(options.jetpack, options.tensorrt)
-            prepared.converter.aim(
-                Behaviour.of(target.tensorrt if target else None, options.typing)
-            )
+            prepared.converter.aim(aimed_behaviour(options))
             yield Session(source, prepared, progress, ArrayStore(scratch), resources)
         except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error

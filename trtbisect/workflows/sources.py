@@ -10,6 +10,7 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
 from trtbisect.core.progress import Progress
 from trtbisect.platforms.targets import resolve_target
+from trtbisect.platforms.tensorrt import Behaviour
 from trtbisect.pytorch.job import Export, ExportJob
 from trtbisect.pytorch.launch import run_job
 from trtbisect.pytorch.origin import torch_origin
@@ -91,6 +92,12 @@ def _with_repeatable_inputs(options: Options) -> Options:
     if inputs is None or isinstance(inputs, str | os.PathLike | list | tuple):
         return options
     return replace(options, inputs=[copy.deepcopy(item) for _, item in read_source(inputs, {})])
+
+
+def aimed_behaviour(options: Options) -> Behaviour:
+    """That of the named target, or else the worst of every supported TensorRT."""
+    target = resolve_target(options.jetpack, options.tensorrt)
+    return Behaviour.of(target.tensorrt if target else None, options.typing)
 
 
 def _opset_for_target(options: Options) -> int | None:
