@@ -129,6 +129,14 @@ def test_a_pinned_log_sum_exp_subtracts_its_maximum(opset, keep):
     assert exponents.max() == 0 and result.flat[0] == -np.inf
 
 
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize("pins", [[], ["it"]])
+def test_log_softmax_takes_no_log_of_a_probability(opset, pins):
+    feeds = {"x": 60 * noise(2, 4, 4)}
+    mixed = deliver("[it] y = LogSoftmax<axis = 1>(x)", feeds, pins, opset=opset)
+    assert not nodes(mixed, "LogSoftmax") and np.isfinite(in_true_fp16(mixed, feeds)[0]).all()
+
+
 def test_a_large_variance_is_no_fault_under_weak_typing(zoo, emulated):
     case = zoo("batch_norm_statistics")
     assert emulated("--inputs=inputs.npz", "--jetpack=6.2")["verdict"] == "fixed"

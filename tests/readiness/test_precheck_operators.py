@@ -257,6 +257,23 @@ def test_a_mistake_that_rtx_has_mended_is_unknown_past_the_last_source(check):
     assert check("10.16") == {("unknown?", "it")}
 
 
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "cause"),
+    [
+        ("Pad", [[0, 0, -1, 0, 0, 2]], {"mode": "wrap"}, "unsupported_attribute"),
+        ("Pad", [[0, 0, 1, 0, 0, 2]], {"mode": "wrap"}, None),
+        ("Resize", ["", [1.0, 1.0, 0.6]], {"mode": "linear"}, "unknown?"),
+        ("Resize", ["", [1.0, 1.0, 0.5]], {"mode": "linear"}, None),
+        ("AveragePool", [], {"kernel_shape": [1], "strides": [2], "ceil_mode": 1}, "unknown?"),
+        ("AveragePool", [], {"kernel_shape": [3], "strides": [2], "ceil_mode": 1}, None),
+        ("GlobalLpPool", [], {"p": 1}, "unsupported_attribute?"),
+    ],
+)
+def test_rules_that_depend_on_the_values(op, inputs, attributes, cause, check):
+    single(op, *inputs, shape=(1, 2, 4), opset=19, **attributes)
+    assert check("10.3") == ({(cause, "it")} if cause else set())
+
+
 def test_a_mean_that_is_already_fp16_fails(check):
     single("Mean", "x", dtype=TensorProto.FLOAT16)
     assert check("10.3") == {("unsupported_attribute", "it")}

@@ -7,6 +7,8 @@ from trtbisect.graph.flow import sequence_lengths
 from trtbisect.graph.model import Model, Node
 from trtbisect.platforms.tensorrt import Behaviour, Effect, Row
 
+FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
+
 
 def quirk(
     behaviour: Behaviour,
@@ -29,6 +31,12 @@ def missing_states(node: Node) -> list[int]:
     """The positions of the initial states that a recurrent layer leaves out."""
     positions = (5, 6) if node.op == "LSTM" else (5,)
     return [index for index in positions if not any(node.inputs[index : index + 1])]
+
+
+def softmax_axes(node: Node, opset: int, rank: int) -> tuple[int, ...]:
+    if opset >= FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS:
+        return (node.attribute("axis", -1),)
+    return tuple(range(node.attribute("axis", 1) % rank, rank))
 
 
 def _encoded(value: object) -> object:

@@ -1,5 +1,6 @@
 """Operators that TensorRT takes only with certain attributes, inputs or outputs."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -121,6 +122,22 @@ def _whole_sizes(node: Node, flow: Flow, rule: Rule) -> bool:
     return bool(np.allclose(sizes, np.round(sizes)))
 
 
+def _wraps_whole(node: Node, flow: Flow, rule: Rule) -> bool:
+    pads = flow.model.constants.get("".join(node.inputs[1:2]))
+    return _values(node, "mode") != ["wrap"] or pads is None or bool((pads >= 0).all())
+
+
+def _windows_start_inside(node: Node, flow: Flow, rule: Rule) -> bool:
+    kernel, shape = _values(node, "kernel_shape"), flow.model.type_of(node.inputs[0]).shape
+    strides, pads = _values(node, "strides"), _values(node, "pads") or [0] * 2 * len(kernel)
+    axes = zip((shape or ())[2:], kernel, strides, pads, pads[len(kernel) :], strict=False)
+    return not node.attribute("ceil_mode") or all(
+        math.ceil((size + before + after - width) / stride) * stride < size + before
+        for size, width, stride, before, after in axes
+        if isinstance(size, int) and stride > 0
+    )
+
+
 def _counted(node: Node, flow: Flow, rule: Rule) -> bool:
     if len(node.outputs) <= len(node.inputs) - 2:
         return True
@@ -168,6 +185,8 @@ _TESTS = {
     "same_both_ways": _same_both_ways,
     "even_split": _even_split,
     "whole_sizes": _whole_sizes,
+    "wraps_whole": _wraps_whole,
+    "windows_start_inside": _windows_start_inside,
     "counted": _counted,
     "attribute": _attribute,
     "ellipsis_or_diagonal": _ellipsis_or_diagonal,

@@ -11,7 +11,7 @@ from trtbisect.core.arrays import Array, Extent, is_fp32
 from trtbisect.core.findings import figure
 from trtbisect.graph.model import Node
 from trtbisect.graph.passes.convert import Converter
-from trtbisect.graph.quirks import quirk
+from trtbisect.graph.quirks import quirk, softmax_axes
 from trtbisect.platforms.tensorrt import Effect
 from trtbisect.runtime.accumulate import ACCUMULATING, PRODUCTS, run_in_blocks
 from trtbisect.runtime.kernels import Kernels
@@ -19,7 +19,6 @@ from trtbisect.runtime.steps import Store, reduced_axes, run_steps
 
 # Nothing inside these outgrows their own tensors, which the headroom watch sees for itself.
 _SEEN_FROM_OUTSIDE = frozenset({"BatchNormalization", "CumSum"})
-_FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 # Past this, Exp leaves the range of fp32 itself.
 _LARGEST_EXPONENT = np.float32(87)
 _INFINITY = np.float32(np.inf)
@@ -131,9 +130,7 @@ class InnerWatch:
     def _exponentiated_axes(self, node: Node, inputs: Sequence[Any]) -> tuple[int, ...]:
         if node.op == "ReduceLogSumExp":
             return reduced_axes(node, inputs)
-        if self._converter.model.opsets[""] >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS:
-            return (node.attribute("axis", -1),)
-        return tuple(range(node.attribute("axis", 1) % inputs[0].ndim, inputs[0].ndim))
+        return softmax_axes(node, self._converter.model.opsets[""], inputs[0].ndim)
 
     def _inner(self, node: Node, what: str, peak: float, certain: bool) -> Inner:
         ratio, limit = peak / self._limit, f"{self._precision}'s limit"

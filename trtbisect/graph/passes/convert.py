@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from trtbisect.core.arrays import Array
 from trtbisect.core.candidate import FP32, Candidate
-from trtbisect.core.plan import Pins
+from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.precision import Precision
 from trtbisect.core.rounding import ONNX_TYPES, PRECISIONS, narrow_constant
 from trtbisect.core.version import TOOL, VERSION
 from trtbisect.graph import ops
 from trtbisect.graph.lowering import TYPE_BLIND, Lowering, allowed_by_onnx, with_wide_statistics
 from trtbisect.graph.model import FLOAT, Graph, Model, Names, Node, ValueType
-from trtbisect.graph.passes.respell import respelled
+from trtbisect.graph.passes.respell import EXPONENTIATING, respelled
 from trtbisect.graph.quirks import quirk
 from trtbisect.graph.retype import cast_node, retyped
 from trtbisect.platforms.tensorrt import ANY_TENSORRT, Behaviour, Effect
@@ -103,12 +103,9 @@ class Converter:
 
     def _stabilised(self, candidate: Candidate) -> set[str]:
         """A layer precision would not reach the added nodes, so weak typing goes without."""
-        return {
-            node.name
-            for node in (self.model.graph.walk() if candidate.pins else ())
-            if node.op == "ReduceLogSumExp" and node.name in candidate.pins
-            if not self.behaviour.weak and quirk(self.behaviour, Effect.STEPS, node, self.model)
-        }
+        pins = NO_PINS if self.behaviour.weak else candidate.pins
+        nodes = self.model.graph.walk()
+        return {node.name for node in nodes if node.op in EXPONENTIATING and node.name in pins}
 
 
 class _Rewrite:

@@ -13,14 +13,22 @@ from numpy.typing import ArrayLike
 from onnx import AttributeProto, TensorProto, helper
 
 from trtbisect.core.rounding import PRECISIONS, narrow_constant
+from trtbisect.graph import ops
 from trtbisect.graph.batch_norm import folded
 from trtbisect.graph.model import Graph, Model, Names, Node, ValueType
-from trtbisect.graph.quirks import missing_states, quirk
+from trtbisect.graph.quirks import (
+    FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS,
+    missing_states,
+    quirk,
+    softmax_axes,
+)
 from trtbisect.platforms.tensorrt import ANY_TENSORRT, Effect
+
+EXPONENTIATING = frozenset({"ReduceLogSumExp", "LogSoftmax"})
 
 
 def respelled(model: Model, stabilised: Collection[str] = ()) -> Model:
-    """`stabilised` names the ReduceLogSumExp nodes whose Exp must not overflow even fp32."""
+    """`stabilised` names EXPONENTIATING nodes in fp32, whose range must not limit them either."""
     speller = _Speller(model, stabilised)
     graph = speller.graph(model.graph)
     if graph is model.graph:
@@ -53,7 +61,7 @@ class _Speller:
         if row := quirk(ANY_TENSORRT, Effect.ATTRIBUTE, node, model):
             return _with(node, **{row["name"]: row["write"]})
         if node.name in self._stabilised:
-            return self._log_sum_exp(node)
+            return (self._log_softmax if node.op == "LogSoftmax" else self._log_sum_exp)(node)
         is_norm = node.op == "BatchNormalization" and not node.domain
         if not is_norm and not quirk(ANY_TENSORRT, Effect.FORM, node, model):
             return node
@@ -61,7 +69,8 @@ class _Speller:
             return node
         if is_norm:
             return self._batch_norm(node) if model.is_float(node.inputs[1]) else node
-        return {"Mean": self._mean, "Gemm": self._gemm}.get(node.op, self._recurrent)(node)
+        forms = {"Mean": self._mean, "Gemm": self._gemm, "LogSoftmax": self._log_softmax}
+        return forms.get(node.op, self._recurrent)(node)
 
     def _mean(self, node: Node) -> Node:
         total = self._add(node, "Sum", *node.inputs)
@@ -122,6 +131,24 @@ class _Speller:
         peak = self._add(node, "Min", peak, self._floats(node, largest))
         rest = self._add(node, node.op, self._add(node, "Sub", data, peak), *axes, **reduce)
         return _becomes(node, "Add", rest, self._add(node, "ReduceMax", peak, *axes, **reduce))
+
+    def _log_softmax(self, node: Node) -> Node:
+        """The logarithm is taken of the total alone, which is at least 1."""
+        data, opset = node.inputs[0], self._model.opsets[""]
+        shape = self.types[data].shape
+        if shape is None and opset < FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS:
+            return node
+        axes = list(softmax_axes(node, opset, len(shape or ())))
+
+        def reduced(op: str, source: str) -> str:
+            schema = ops.schema(op, "", opset)
+            if schema and "axes" in schema.attributes:
+                return self._add(node, op, source, axes=axes)
+            return self._add(node, op, source, self._integers(node, axes))
+
+        shifted = self._add(node, "Sub", data, reduced("ReduceMax", data))
+        total = reduced("ReduceSum", self._add(node, "Exp", shifted))
+        return _becomes(node, "Sub", shifted, self._add(node, "Log", total))
 
     def _fresh(self, wanted: str) -> str:
         if self._names is None:
