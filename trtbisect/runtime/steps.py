@@ -46,11 +46,12 @@ class Rounding(Store):
 
 def run_steps(kernels: Kernels, node: Node, inputs: Sequence[Any], store: Store) -> list[Any]:
     """As `kernels.run`, for an operator in STEPPED."""
+    # onnxruntime is left to object to a wrong number of channels.
+    if is_inference(node) and inputs[0].shape[1:2] == inputs[1].shape:
+        return [_batch_norm(node, inputs, store)]
     exact = kernels.run(node, inputs)
-    if not exact[0].size or not inputs[0].size:
+    if node.op not in _STEPS or not exact[0].size or not inputs[0].size:
         return exact
-    if node.op == "BatchNormalization":
-        return [_batch_norm(node, inputs, store)] if is_inference(node) else exact
     try:
         result = _STEPS[node.op](kernels, node, [widen(value) for value in inputs], store)
     except ValueError as error:
