@@ -21,6 +21,8 @@ from trtbisect.runtime.steps import Store, reduced_axes, run_steps
 _SEEN_FROM_OUTSIDE = frozenset({"BatchNormalization", "CumSum"})
 # Past this, Exp leaves the range of fp32 itself.
 _LARGEST_EXPONENT = np.float32(87)
+# TensorRT takes no other.
+_ATTENTION_RANK = 4
 _INFINITY = np.float32(np.inf)
 
 
@@ -83,6 +85,8 @@ class InnerWatch:
         if not (summed or wants_margin):
             return None
         if quirk(converter.behaviour, Effect.DOUBT, node, converter.model):
+            if node.op == "Attention":
+                return self._scores(node, inputs[0], inputs[1], output)
             vanishing = self._vanishing(output) if node.op == "LogSoftmax" else None
             return vanishing or self._doubtful(node, inputs, output, summed)
         return None
@@ -113,6 +117,20 @@ class InnerWatch:
             return None
         result = np.where(inner > self._limit, np.asarray(spoilt, np.float32), output)
         return self._inner(node, what, peak, certain), result
+
+    def _scores(self, node: Node, queries: Array, keys: Array, output: Array) -> Found:
+        if queries.ndim != _ATTENTION_RANK or not keys.size:
+            return None
+        scale = np.float32(node.attribute("scale", queries.shape[-1] ** -0.5))
+        lengths = (np.linalg.norm(part, axis=-1).max() for part in (queries, keys))
+        if math.prod(lengths) * scale <= self._limit:
+            return None  # No product is larger than that, so none need be worked out.
+        keys = keys.repeat(queries.shape[1] // keys.shape[1], 1)
+        best = (queries @ keys.swapaxes(-1, -2)).max(-1, keepdims=True) * scale
+        if (peak := Extent.of(best).peak) <= self._limit:
+            return None
+        result = np.where(np.abs(best) > self._limit, np.float32(np.nan), output)
+        return self._inner(node, "score", peak, certain=False), result
 
     def _vanishing(self, logarithms: Array) -> Found:
         """The parser writes Softmax, then Log, and only a fusion keeps the probabilities wide."""
