@@ -1,11 +1,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import standins
 from tests.graphs import noise, save
 from trtbisect import Options
 from trtbisect.backends.release import Release
@@ -60,3 +62,16 @@ def test_a_weakly_typed_build_of_a_quantised_model_may_use_int8(release, candida
     save(text, scale=abs(noise(1)[0]))
     converter = PreparedModel.load(Path("model.onnx"), Precision.FP16).converter
     assert Release.parse(release).recipe(Options(), converter, candidate).int8 == int8
+
+
+@pytest.mark.parametrize(
+    ("builder", "flags", "dtype"),
+    [("11", [], np.float16), ("10.3", [], np.float32), ("11", ["--jetpack=6.2"], np.float32)],
+)
+def test_the_release_that_builds_is_a_target_too(builder, flags, dtype, cli, monkeypatch, tmp_path):
+    standins.install(monkeypatch, tmp_path, builder)
+    text = "g (float[3, 1, 4] x) => (float[3, 1, 1, 4] y) { y = GRU<hidden_size = 4>(x, w, w) }"
+    save(text, w=noise(1, 12, 4) / 3)
+    assert cli("run", "model.onnx", "--backend=trtexec", *flags).code == 0
+    weights = onnx.load("model.trtbisect/mixed.onnx").graph.initializer
+    assert onnx.numpy_helper.to_array(next(w for w in weights if w.name == "w")).dtype == dtype

@@ -97,7 +97,7 @@ def run_on(emulated, text, x, *flags, opset=17, **more):
         ("Softplus(x)", 6 + noise(2, 99), None),
         ("ReduceMean<axes = [1]>(x)", 90 + noise(2, 999), "low_headroom"),
         ("ReduceMean<axes = [1]>(x)", 50 + noise(2, 999), None),
-        ("AveragePool<kernel_shape = [30]>(x)", 3000 + noise(1, 1, 60), "low_headroom"),
+        ("AveragePool<kernel_shape = [30]>(x)", 3000 * abs(noise(1, 1, 60)), "low_headroom"),
         ("LogSoftmax(x)", 9 * noise(2, 99), "low_headroom"),
         ("LogSoftmax(x)", noise(2, 99), None),
         ("LRN<size = 3>(x)", 300 * noise(1, 4, 2, 2), "low_headroom"),
