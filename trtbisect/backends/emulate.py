@@ -9,10 +9,12 @@ from typing import Any
 
 from trtbisect.backends.protocol import Job, RunFailure
 from trtbisect.core.arrays import Arrays
+from trtbisect.core.plan import NO_PINS, Pins
 from trtbisect.core.rounding import PRECISIONS, narrow, widen
 from trtbisect.graph.model import FLOAT, Model, Node
 from trtbisect.graph.passes.normalize import computing_only
-from trtbisect.runtime.accumulate import run_accumulating
+from trtbisect.platforms.tensorrt import ANY_TENSORRT, Behaviour
+from trtbisect.runtime.arithmetic import Arithmetic
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
 
@@ -24,10 +26,18 @@ class Emulation(Executor):
     """Runs any typed model, cut down to what `results` need."""
 
     def __init__(
-        self, model: Model, results: Sequence[str], timeout: float, accumulate: bool = False
+        self,
+        model: Model,
+        results: Sequence[str],
+        timeout: float,
+        accumulate: bool = False,
+        behaviour: Behaviour = ANY_TENSORRT,
+        loose: Pins = NO_PINS,
     ) -> None:
-        self._accumulate = accumulate
+        """The `loose` nodes are fp32 in the model, but run in fp16 as under weak typing."""
         super().__init__(computing_only(model, results), timeout)
+        self._arithmetic = Arithmetic(model, self.kernels, behaviour, accumulate)
+        self._loose = loose
         self._guide: Guide | None = None
 
     def run(self, job: Job, guide: Guide | None = None) -> Arrays:
@@ -44,11 +54,11 @@ class Emulation(Executor):
         is_cast = node.op == "Cast" and not node.domain
         if is_cast and all(map(self._is_float, (node.inputs[0], node.outputs[0]))):
             return [self._typed(node.outputs[0], inputs[0])]
-        precision = self._accumulate and PRECISIONS.get(self.model.type_of(node.outputs[0]).dtype)
-        if precision:
-            outputs = run_accumulating(self.kernels, node, inputs, precision)
+        if node.name in self._loose:
+            outputs = self._arithmetic.run_lowered(node, inputs)
         else:
-            outputs = self.kernels.run(node, inputs)
+            precision = PRECISIONS.get(self.model.type_of(node.outputs[0]).dtype)
+            outputs = self._arithmetic.run(node, inputs, precision)
         if self._guide:
             outputs = self._guide(node, inputs, outputs)
         return list(map(self._typed, node.outputs, outputs))

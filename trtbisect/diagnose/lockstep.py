@@ -21,7 +21,8 @@ from trtbisect.judge.judge import Judge
 from trtbisect.judge.rules import score_alone
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
-from trtbisect.runtime.accumulate import ACCUMULATING, run_accumulating
+from trtbisect.runtime.accumulate import ACCUMULATING
+from trtbisect.runtime.arithmetic import Arithmetic
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Walker
 
@@ -79,6 +80,8 @@ class Lockstep(Walker[Pair]):
         self._absorbed = absorbed
         self._heal_above = heal_above
         self._accumulate = accumulate or prepared.accumulate
+        behaviour = prepared.converter.behaviour
+        self._arithmetic = Arithmetic(self.model, self.kernels, behaviour, self._accumulate)
         self.summing: set[str] = set()
         """Nodes that were run with a 16-bit running total."""
         self._step = 0
@@ -134,8 +137,7 @@ class Lockstep(Walker[Pair]):
         try:
             if self._accumulate and lowered and node.op in ACCUMULATING:
                 self.summing.add(node.name)
-                return run_accumulating(self.kernels, node, mixed, self._precision)
-            results = self.kernels.run(node, mixed)
+            results = self._arithmetic.run(node, mixed, self._precision if lowered else None)
         except KernelError:
             return expected
         results = self.replay.beside(node, (references, expected), mixed, results)

@@ -31,7 +31,9 @@ class Survey(Walker[Watched]):
         self._beyond: set[str] = set()
         self.replay = Replay(())
         self.extents: dict[str, Extent] = {}
-        self.headroom = HeadroomWatch(prepared.flow, prepared.converter, self.kernels, headroom)
+        self.headroom = HeadroomWatch(
+            prepared.flow, prepared.converter, self.kernels, headroom, prepared.accumulate
+        )
         self.underflow = UnderflowWatch(prepared.flow, prepared.converter, self.kernels)
         self.non_finite = NonFiniteWatch(prepared.flow)
         self.steps = 0
@@ -41,7 +43,13 @@ class Survey(Walker[Watched]):
 
     def run(self, feeds: Arrays, label: str, seed: int) -> Arrays:
         self.replay = Replay(self._judge.followable)
-        for of_one_run in (self._beyond, self.headroom.harmful, self.underflow.harmful):
+        watch = self.headroom
+        for of_one_run in (
+            self._beyond,
+            watch.beyond_inside,
+            watch.harmful,
+            self.underflow.harmful,
+        ):
             of_one_run.clear()
         self.non_finite.sample = label
         values = self.walk(feeds, seed)
@@ -67,7 +75,7 @@ class Survey(Walker[Watched]):
         flow, converter = self._prepared.flow, self._prepared.converter
         found = {
             pins_around(name, self.headroom.hazards[name].readers, flow, converter): "overflow"
-            for name in self._beyond & self.headroom.harmful
+            for name in (self._beyond | self.headroom.beyond_inside) & self.headroom.harmful
         }
         return {self.underflow.pins(name): "underflow" for name in self.underflow.harmful} | found
 

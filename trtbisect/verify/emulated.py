@@ -75,9 +75,18 @@ class EmulatedVerifier(Verifier):
         self._misleading: set[Case] = set()
         """Cases on which the reference's choices have hidden a NaN."""
 
-    def emulation(self, mixed: Model) -> Emulation:
+    def emulation(self, candidate: Candidate, mixed: Model | None = None) -> Emulation:
+        """`mixed` is the candidate's model, if that is at hand already."""
+        converter = self.prepared.converter
         results = [tensor.name for tensor in self.prepared.judged]
-        return Emulation(mixed, results, self._timeout, self.prepared.accumulate)
+        return Emulation(
+            mixed or converter.convert(candidate),
+            results,
+            self._timeout,
+            self.prepared.accumulate,
+            converter.behaviour,
+            converter.loose(converter.in_fp32(candidate)),
+        )
 
     def has_tried(self, candidate: Candidate) -> bool:
         return candidate in self._runs
@@ -90,7 +99,7 @@ class EmulatedVerifier(Verifier):
         for case in sorted(cases, key=lambda case: case not in runs):
             key, enough = (candidate, case), quick and case not in self._misleading
             if key not in self._settled and not (enough and case in runs):
-                emulation = emulation or self.emulation(self.prepared.converter.convert(candidate))
+                emulation = emulation or self.emulation(candidate)
                 run = runs[case] = runs.get(case) or follow(emulation, case)
                 if not enough:
                     measured = self._measured.setdefault(candidate, set())
@@ -120,7 +129,7 @@ class EmulatedVerifier(Verifier):
 
     def _moved_score(self, candidate: Candidate, pair: tuple[Case, Case]) -> Score:
         if (key := (candidate, pair[1])) not in self._settled:
-            emulation = self.emulation(self.prepared.converter.convert(candidate))
+            emulation = self.emulation(candidate)
             results = [emulation.run(case.job) for case in pair]
             self._settled[key] = pair[0].judge.moved_score(results, [c.expected for c in pair])
         return self._settled[key]

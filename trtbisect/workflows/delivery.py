@@ -93,7 +93,7 @@ def _write_and_run(
         delivered = typed(read_model(path)[0])
         converter.share_weights(delivered)
         hardest = max(scores, key=lambda case: scores[case].error)
-        score = follow(emulator.emulation(delivered), hardest).score
+        score = follow(emulator.emulation(candidate, delivered), hardest).score
     if not score.passes(max(emulator.tolerance, emulator.followed_error(candidate, hardest))):
         problem = f"its error is {error_text(score)} {place_text(score)}"
         raise BackendError(f"The mixed model was written wrongly ({problem}). Report this bug.")

@@ -16,23 +16,23 @@ from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.infer import with_inferred_types
 from trtbisect.graph.read import read_model
-from trtbisect.platforms import half
 from trtbisect.platforms.boards import Board, resolve_board
-from trtbisect.platforms.detect import detect_target
-from trtbisect.platforms.element_types import wide_input_findings
-from trtbisect.platforms.fit import CheckWithFindings, check_board, check_memory, estimate_memory
-from trtbisect.platforms.obstacles import status_of, worst
-from trtbisect.platforms.operators import function_calls, parser_findings
-from trtbisect.platforms.profile import corners
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import EVERY_JETPACK, Target, resolve_target
+from trtbisect.readiness import half
+from trtbisect.readiness.detect import detect_target
+from trtbisect.readiness.element_types import wide_input_findings
+from trtbisect.readiness.fit import CheckWithFindings, check_board, check_memory, estimate_memory
+from trtbisect.readiness.obstacles import status_of, worst
+from trtbisect.readiness.operators import function_calls, parser_findings
+from trtbisect.readiness.profile import corners
 from trtbisect.reference.prepared import typed
 from trtbisect.report.text import plural
 from trtbisect.workflows.precheck_emulation import emulate
 from trtbisect.workflows.precheck_jetpacks import Assessment, across_jetpacks
 from trtbisect.workflows.provenance import invocation, versions
 from trtbisect.workflows.publish import publish_report
-from trtbisect.workflows.sources import Source, resolve_source
+from trtbisect.workflows.sources import Source, aimed_behaviour, resolve_source
 
 _FOLLOWS_THE_MODEL = (
     "Another JetPack will not cure the numbers: a fault in the arithmetic, such as an overflow, "
@@ -146,7 +146,9 @@ class _Inspection:
             self.flow = Flow(model)
             self._calls = function_calls(path, model)
             self._corners, faults = corners(self.flow, options)
-            self._clamped = half.clamped_weights(self.flow, options.precision)
+            self._clamped = half.clamped_weights(
+                self.flow, options.precision, aimed_behaviour(options).weak
+            )
         self._emulation = emulate(path, read, options, self._corners, not faults, progress)
         self._shape_faults = faults or self._emulation.shape_faults
         self._largest = max(self._corners, key=lambda corner: corner.activations, default=None)

@@ -20,9 +20,9 @@ from trtbisect.graph import ops
 from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
 from trtbisect.graph.read import Reader
-from trtbisect.platforms.element_types import beyond_int32
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.profile import Corner
+from trtbisect.readiness.element_types import beyond_int32
+from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.profile import Corner
 from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.report.text import error_text
 from trtbisect.runtime.kernels import KernelError
@@ -63,7 +63,7 @@ def emulate(
     progress: Progress,
 ) -> PrecisionCheck:
     supplied = options.has_samples
-    options = replace(options, jetpack=None, tensorrt=None, ssh=None, weights=None)
+    options = replace(options, ssh=None, weights=None)
     # With no point left, the samples get the usual small sizes.
     usable = [c for c in corners if not c.faults and (c.activations <= _QUICK_BYTES or not c.given)]
     left_out = [trtexec_shapes(corner.shapes) for corner in corners if corner not in usable]

@@ -63,6 +63,7 @@ class Reducer:
         source = replace(outer.source, options=options)
         try:
             prepared = PreparedModel(piece.model, options.precision, options.accumulate, files)
+            prepared.converter.aim(self._prepared.converter.behaviour)
             study = measure(Session.of(source, prepared, Progress(), outer.store, outer.resources))
         except InputError:
             return None

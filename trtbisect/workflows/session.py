@@ -29,7 +29,7 @@ from trtbisect.system.store import ArrayStore
 from trtbisect.verify.emulated import EmulatedVerifier
 from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.provenance import versions
-from trtbisect.workflows.sources import Source, resolve_source
+from trtbisect.workflows.sources import Source, aimed_behaviour, resolve_source
 
 
 class BrokenSource(TrtbisectError):
@@ -168,6 +168,7 @@ def open_session(
                 prepared = PreparedModel.load(
                     source.onnx, options.precision, options.accumulate, read
                 )
+            prepared.converter.aim(aimed_behaviour(options))
             yield Session.of(source, prepared, progress, ArrayStore(scratch), resources)
         except MemoryError as error:
             raise InputError("Memory ran out. Use a smaller profile or sample.") from error

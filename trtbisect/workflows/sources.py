@@ -10,15 +10,16 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
 from trtbisect.core.progress import Progress
 from trtbisect.platforms.targets import resolve_target
+from trtbisect.platforms.tensorrt import Behaviour
 from trtbisect.pytorch.job import Export, ExportJob
 from trtbisect.pytorch.launch import run_job
 from trtbisect.pytorch.origin import torch_origin
+from trtbisect.readiness.operators import built_in
 from trtbisect.samples.files import read_source
 
 _NEWEST_OPSET = 20
 _OPSET_FOR_ANY_TARGET = 13
 _LAST_OPSET_WITHOUT_LAYER_NORM = 16
-_FIRST_TENSORRT_WITH_LAYER_NORM = (8, 6)
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ def _with_repeatable_inputs(options: Options) -> Options:
     return replace(options, inputs=[copy.deepcopy(item) for _, item in read_source(inputs, {})])
 
 
+def aimed_behaviour(options: Options) -> Behaviour:
+    """That of the named target, or else the worst of every supported TensorRT."""
+    target = resolve_target(options.jetpack, options.tensorrt)
+    return Behaviour.of(target.tensorrt if target else None, options.typing)
+
+
 def _opset_for_target(options: Options) -> int | None:
     target = resolve_target(options.jetpack, options.tensorrt)
     if target is None:
@@ -100,5 +107,5 @@ def _opset_for_target(options: Options) -> int | None:
     if target.tensorrt is None or target.max_opset is None:
         return _OPSET_FOR_ANY_TARGET
     # TensorRT 8.4 and 8.5 take opset 17, but not the LayerNormalization that comes with it.
-    old = target.tensorrt < _FIRST_TENSORRT_WITH_LAYER_NORM
+    old = not built_in("LayerNormalization", target.tensorrt)
     return min(target.max_opset, _LAST_OPSET_WITHOUT_LAYER_NORM if old else _NEWEST_OPSET)

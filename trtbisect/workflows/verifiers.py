@@ -8,11 +8,13 @@ from pathlib import Path
 from trtbisect.backends.protocol import Backend, EngineFailure
 from trtbisect.backends.release import Release
 from trtbisect.backends.select import Selection, open_backend
+from trtbisect.checkup.health import has_gpu, require_sound_stack
 from trtbisect.core.errors import BackendError, InputError, StopSearch
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options
+from trtbisect.core.results import BackendInfo
 from trtbisect.core.version import TOOL, VERSION
-from trtbisect.platforms.health import has_gpu, require_sound_stack
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.verify.command import CommandVerifier
 from trtbisect.verify.engine import EngineVerifier
 from trtbisect.verify.journal import Journal
@@ -40,11 +42,19 @@ def find_builders(session: Session) -> Builders:
         builders = _for_target(session)
     if builders.backend:
         require_sound_stack(builders.backend.info.name, options.ssh, options.trtexec)
+        _aim_at(builders.backend.info, session.prepared.converter)
         return builders
     if options.check and wants_engine:
         raise InputError("--check names {engine}, but no engine can be built here. Use {model}.")
     unused = ["No engine was built, so --plugins was not used."] * bool(options.plugins)
     return replace(builders, notes=builders.notes + unused)
+
+
+def _aim_at(info: BackendInfo, converter: Converter) -> None:
+    """What is built must work on the TensorRT that builds it, as well as on a named target."""
+    if info.version and info.typing:
+        release = Release.parse(info.version).version
+        converter.aim(converter.behaviour.including(release, info.typing))
 
 
 def _for_target(session: Session) -> Builders:

@@ -11,11 +11,13 @@ from trtbisect.core.precheck_results import Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.wire import nested_graphs, parse_lazily
-from trtbisect.platforms.element_types import type_findings
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.restrictions import broken_restrictions
 from trtbisect.platforms.tables import Version, dotted, table, version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import first_with
+from trtbisect.readiness.element_types import type_findings
+from trtbisect.readiness.misreadings import misreadings
+from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.restrictions import broken_restrictions
 
 _TRY_IT = "Try it on the target: trtexec --onnx=MODEL."
 
@@ -33,7 +35,7 @@ def parser_findings(
     for node in flow.nodes.values():
         findings += _node_findings(node, flow, release, own_plugins)
     findings += type_findings(flow, release)
-    if release < (needed := version(table("tensorrt")["local_functions"])):
+    if release < (needed := first_with("local_functions")):
         findings += (
             obstacle(
                 Obstacle.UNSUPPORTED_OPERATOR,
@@ -43,7 +45,7 @@ def parser_findings(
                 Status.UNKNOWN if own_plugins else Status.FAIL,
             )
             for call in calls
-            if not _built_in(call.op, release) and not _bundled(call.op, release)
+            if not built_in(call.op, release) and not _bundled(call.op, release)
         )
     return findings
 
@@ -67,7 +69,7 @@ def _versions(name: str, column: str) -> dict[str, Version]:
     return {op: version(first) for first, names in table(name)[column].items() for op in names}
 
 
-def _built_in(op: str, release: Version) -> bool:
+def built_in(op: str, release: Version) -> bool:
     since = _versions("operators", "since").get(op)
     return since is not None and since <= release
 
@@ -79,9 +81,12 @@ def _bundled(op: str, release: Version) -> bool:
 
 def _node_findings(node: Node, flow: Flow, release: Version, own_plugins: bool) -> list[Finding]:
     name, standard = tensorrt_name(release), not node.domain and onnx.defs.has(node.op)
-    if _built_in(node.op, release):
+    if built_in(node.op, release):
         if not node.domain or not onnx.defs.has(node.op):
-            return list(broken_restrictions(node, flow, release))
+            return [
+                *broken_restrictions(node, flow, release),
+                *misreadings(node, flow.model, release),
+            ]
         doubt = f"it goes by the name alone, and will treat it as the standard {node.op}"
     elif _bundled(node.op, release):
         return list(broken_restrictions(node, flow, release)) if standard else []

@@ -1,5 +1,6 @@
 """Operators that TensorRT takes only with certain attributes, inputs or outputs."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from trtbisect.core.findings import Finding
 from trtbisect.core.precheck_results import Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
-from trtbisect.platforms.obstacles import Obstacle, obstacle
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import TensorRT
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 Rule = Mapping[str, Any]
 
@@ -23,11 +25,9 @@ _FIX = "Export the model with a constant there."
 
 def broken_restrictions(node: Node, flow: Flow, release: Version) -> Iterator[Finding]:
     for rule in table("restrictions")["rules"]:
-        if node.op not in rule["ops"] or release < version(rule.get("from", "0")):
+        if node.op not in rule["ops"] or not TensorRT(release).covered_by(rule):
             continue
         until = version(rule["until"]) if "until" in rule else None
-        if until and release >= until:
-            continue
         met = _TESTS[rule["test"]](node, flow, rule)
         if met:
             continue
@@ -42,6 +42,8 @@ def broken_restrictions(node: Node, flow: Flow, release: Version) -> Iterator[Fi
             Obstacle.UNSUPPORTED_ATTRIBUTE,
             f"It is unknown whether {name} takes {node.op} with {what}."
             if status is Status.UNKNOWN
+            else f"{name} gives wrong results for {node.op} with {what}."
+            if rule.get("silent")
             else f"{name} does not support {node.op} with {what}.",
             f"{remedy} {upgrade_advice(until)}" if until else remedy,
             node,
@@ -91,6 +93,58 @@ def _at_most(node: Node, flow: Flow, rule: Rule) -> bool:
     return all((np.abs(array.astype(np.float64)) <= rule["limit"]).all() for array in arrays)
 
 
+def _positive(node: Node, flow: Flow, rule: Rule) -> bool:
+    constants = flow.model.constants
+    names = _picked(node.inputs, rule["inputs"])
+    return all(
+        (constants[name].astype(np.float64) > 0).all() for name in names if name in constants
+    )
+
+
+def _same_both_ways(node: Node, flow: Flow, rule: Rule) -> bool:
+    names = _values(node, "activations") if _values(node, "direction") == ["bidirectional"] else []
+    return names[: len(names) // 2] == names[len(names) // 2 :]
+
+
+def _even_split(node: Node, flow: Flow, rule: Rule) -> bool:
+    shape, parts = flow.model.type_of(node.inputs[0]).shape, node.attribute("num_outputs")
+    axis = node.attribute("axis", 0)
+    size = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+    return not (parts and isinstance(size, int) and size % parts)
+
+
+def _whole_sizes(node: Node, flow: Flow, rule: Rule) -> bool:
+    scales = flow.model.constants.get("".join(node.inputs[2:3]))
+    if scales is None or "axes" in node.attributes or _values(node, "mode") in ([], ["nearest"]):
+        return True
+    pairs = zip(flow.model.type_of(node.inputs[0]).shape or (), scales.flat, strict=False)
+    sizes = [size * float(scale) for size, scale in pairs if isinstance(size, int)]
+    return bool(np.allclose(sizes, np.round(sizes)))
+
+
+def _wraps_whole(node: Node, flow: Flow, rule: Rule) -> bool:
+    pads = flow.model.constants.get("".join(node.inputs[1:2]))
+    return _values(node, "mode") != ["wrap"] or pads is None or bool((pads >= 0).all())
+
+
+def _windows_start_inside(node: Node, flow: Flow, rule: Rule) -> bool:
+    kernel, shape = _values(node, "kernel_shape"), flow.model.type_of(node.inputs[0]).shape
+    strides, pads = _values(node, "strides"), _values(node, "pads") or [0] * 2 * len(kernel)
+    axes = zip((shape or ())[2:], kernel, strides, pads, pads[len(kernel) :], strict=False)
+    return not node.attribute("ceil_mode") or all(
+        math.ceil((size + before + after - width) / stride) * stride < size + before
+        for size, width, stride, before, after in axes
+        if isinstance(size, int) and stride > 0
+    )
+
+
+def _counted(node: Node, flow: Flow, rule: Rule) -> bool:
+    if len(node.outputs) <= len(node.inputs) - 2:
+        return True
+    limit = flow.model.constants.get(node.inputs[0])
+    return bool(node.inputs[0]) and (limit is None or bool((limit < np.iinfo(np.int32).max).all()))
+
+
 def _attribute(node: Node, flow: Flow, rule: Rule) -> bool:
     return all(value in rule["allowed"] for value in _values(node, rule["name"]))
 
@@ -103,7 +157,7 @@ def _ellipsis_or_diagonal(node: Node, flow: Flow, rule: Rule) -> bool:
 def _unused(node: Node, flow: Flow, rule: Rule) -> bool:
     return not _picked(node.inputs, rule.get("inputs", ())) and not any(
         flow.consumers(name) or name in flow.model.graph.outputs
-        for name in _picked(node.outputs, rule["outputs"])
+        for name in _picked(node.outputs, rule.get("outputs", ()))
     )
 
 
@@ -127,6 +181,13 @@ _TESTS = {
     "independent": _independent,
     "constant": _constant,
     "at_most": _at_most,
+    "positive": _positive,
+    "same_both_ways": _same_both_ways,
+    "even_split": _even_split,
+    "whole_sizes": _whole_sizes,
+    "wraps_whole": _wraps_whole,
+    "windows_start_inside": _windows_start_inside,
+    "counted": _counted,
     "attribute": _attribute,
     "ellipsis_or_diagonal": _ellipsis_or_diagonal,
     "unused": _unused,

@@ -7,21 +7,25 @@ from trtbisect.core.findings import Finding, figure
 from trtbisect.core.precheck_results import ClampedWeight, Status
 from trtbisect.core.precision import Precision
 from trtbisect.graph.flow import Flow
-from trtbisect.graph.lowering import find_lowering
+from trtbisect.graph.lowering import find_lowering, with_wide_statistics
 from trtbisect.platforms.boards import Board
-from trtbisect.platforms.obstacles import Obstacle, obstacle
-from trtbisect.platforms.tables import Version, table, version
+from trtbisect.platforms.tables import Version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
+from trtbisect.platforms.tensorrt import TensorRT, first_with
+from trtbisect.readiness.obstacles import Obstacle, obstacle
 
 _FIRST_SM_WITH_BF16 = (8, 0)
 _SMALLEST_MASK = 1e9
 
 
-def clamped_weights(flow: Flow, precision: Precision) -> list[ClampedWeight]:
+def clamped_weights(flow: Flow, precision: Precision, weak: bool) -> list[ClampedWeight]:
+    lowering = find_lowering(flow, precision)
+    if weak:
+        lowering = with_wide_statistics(lowering, flow.model, precision)
     constants, clamped = flow.model.constants, []
     readers = {
         value: flow.nodes[name]
-        for name, values in reversed(list(find_lowering(flow, precision).items()))
+        for name, values in reversed(list(lowering.items()))
         for value in sorted(values)
         if value in constants
     }
@@ -54,7 +58,7 @@ def clamp_warnings(weights: list[ClampedWeight], flow: Flow, precision: Precisio
 def missing_precision(precision: Precision, target: Target, board: Board | None) -> list[Finding]:
     if precision is not Precision.BF16:
         return []
-    since = version(table("tensorrt")["types"]["BFLOAT16"])
+    since = first_with("bf16")
     if board and board.sm < _FIRST_SM_WITH_BF16:
         message, remedy, status = f"The {board.title} has no bf16.", "Use --fp16.", Status.FAIL
     elif target.tensorrt is None:
@@ -70,7 +74,7 @@ def missing_precision(precision: Precision, target: Target, board: Board | None)
 
 def pinning(release: Version, precision: Precision) -> str:
     name = tensorrt_name(release)
-    if release >= (10, 0):
+    if TensorRT(release).has("strong_typing_preferred"):
         return (
             f"On {name} the pins are Casts in mixed.onnx. Build that with --stronglyTyped in "
             f"place of --{precision}."
@@ -79,7 +83,7 @@ def pinning(release: Version, precision: Precision) -> str:
     how = (
         f"Set them with {script}, or with trtexec's --precisionConstraints=obey and "
         "--layerPrecisions."
-        if release >= (8, 4)
+        if TensorRT(release).has("layer_precision_flags")
         else f"Its trtexec cannot set those, so build through the Python API with {script}."
     )
     return f"On {name} the pins are layer precisions, since Casts alone do not hold. {how}"
