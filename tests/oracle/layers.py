@@ -31,7 +31,7 @@ def layer_type(*names):
 
 
 def _weights(weights, like=None):
-    """None if there are none. The bindings give an array, or only an object for types numpy lacks."""
+    """None if there are none. For a type that numpy lacks, the bindings give no array."""
     if isinstance(weights, np.ndarray):
         values = torch.tensor(weights)
     elif weights.dtype.name in DTYPES:
@@ -335,7 +335,7 @@ def _slice(layer, x, start=None, size=None, stride=None, fill=None, axes=None):
     starts = _given(start, lambda: layer.start)
     sizes = _given(size, lambda: layer.shape)
     strides = _given(stride, lambda: layer.stride)
-    named = axes is not None or layer.axes is not None and len(layer.axes) > 0
+    named = axes is not None or (layer.axes is not None and len(layer.axes) > 0)
     axes = _given(axes, lambda: layer.axes) if named else range(x.dim())
     for axis, first, count, step in zip(axes, starts, sizes, strides, strict=True):
         index, length = first + step * torch.arange(count), x.shape[axis]

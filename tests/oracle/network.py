@@ -1,4 +1,4 @@
-"""Parse a model with TensorRT-RTX and walk its network, each tensor in the type that it has there."""
+"""Parse a model with TensorRT-RTX and walk its network, each tensor in its own type."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Strict stand-ins for the `tensorrt` module and for trtexec, of 8.2, 8.6, 10.3 and 11.
+"""Strict stand-ins for the `tensorrt` module and for trtexec, from 8.0 to 11.
 
     standin = install(monkeypatch, tmp_path, "10.3", faults=[Wrong("mlp/relu")])
     ...
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tests.standins import service
 from tests.standins.faults import BuildTrouble, Flaky, RunTrouble, Wrong
-from tests.standins.parsing import PLUGIN_DOMAIN, PLUGIN_OP
+from tests.standins.reading import PLUGIN_DOMAIN, PLUGIN_OP
 
 __all__ = [
     "PLUGIN_DOMAIN",
@@ -37,6 +37,7 @@ VERSIONS = {
     "8.5": "8.5.2.2",
     "8.6": "8.6.2",
     "10.3": "10.3.0",
+    "10.4": "10.4.0",
     "11": "11.1.0.106",
 }
 SITE = Path(__file__).with_name("site")
@@ -95,14 +96,21 @@ class StandIn:
         self.program(name, f'exec env {shlex.join(words)} "$@"')
 
 
-def install(monkeypatch, tmp_path, version, *, python=True, trtexec=True, faults=(), gpu=True):
-    """With `gpu=False` the libraries are there, but fail as they do with no driver."""
+def install(
+    monkeypatch, tmp_path, version, *, python=True, trtexec=True, faults=(), gpu=True, toolkit=True
+):
+    """With `gpu=False` the libraries are there, but fail as they do with no driver.
+
+    With `toolkit=False` there is only the driver, and libcudart is found only in `tmp_path`.
+    """
     folder = tmp_path / f"tensorrt-{version}"
     (folder / "bin").mkdir(parents=True)
     (folder / "log").touch()
     settings = {
         "version": VERSIONS[version],
         "gpu": gpu,
+        "toolkit": toolkit,
+        "home": str(tmp_path),
         "log": str(folder / "log"),
         "service": service.address(),
     }

@@ -1,22 +1,12 @@
 """Turns a model into layers as TensorRT's parser does: constants, glue, names and refusals."""
 
-import functools
 import itertools
-from dataclasses import replace
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
-from trtbisect.core.precision import Precision
-from trtbisect.graph import ops
-from trtbisect.graph.decode import decode
-from trtbisect.graph.flow import Flow
-from trtbisect.graph.infer import with_inferred_types
-from trtbisect.graph.lowering import find_lowering
-from trtbisect.graph.passes.normalize import normalized
-
-PLUGIN_OP, PLUGIN_DOMAIN = "StandInSoftsign", "trt.plugins"
+from tests.standins.reading import PLUGIN_OP, SHAPE_READERS, Refusal, read, reads, writes
 
 _UNSUPPORTED = {"Det", "Compress", "Col2Im", "MaxUnpool", "SequenceConstruct", "BitwiseAnd"}
 _FIRST_RELEASE = {
@@ -28,6 +18,10 @@ _ONE_TYPE = {"Add", "Sub", "Mul", "Div", "MatMul", "Gemm", "Conv", "Concat", "Wh
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Where", "Max", "Min"}
 # The layer that bears the node's name is followed by one that does not.
 _WITH_TAIL = {"Softmax": "SHUFFLE", "Gemm": "ELEMENTWISE"}
+_KINDS = {
+    **dict.fromkeys(SHAPE_READERS, "SHAPE"),
+    **{"QuantizeLinear": "QUANTIZE", "DequantizeLinear": "DEQUANTIZE"},
+}
 _TYPES = {
     TensorProto.FLOAT: "FLOAT",
     TensorProto.DOUBLE: "FLOAT",
@@ -39,26 +33,6 @@ _TYPES = {
     TensorProto.UINT8: "UINT8",
     TensorProto.BOOL: "BOOL",
 }
-
-
-class Refusal(Exception):
-    pass
-
-
-@functools.lru_cache(maxsize=4)
-def load(data, strong):
-    """The model as written and as it runs. Weak typing does not keep a model's own Casts."""
-    proto = onnx.ModelProto.FromString(data)
-    for node in proto.graph.node:
-        if node.op_type == PLUGIN_OP:
-            node.op_type, node.domain = "Softsign", ""
-    model = with_inferred_types(decode(proto, numpy_helper.to_array))
-    return model, model if strong else normalized(model)
-
-
-@functools.lru_cache(maxsize=4)
-def lowering(data, precision):
-    return find_lowering(Flow(load(data, False)[1]), Precision(precision))
 
 
 def parse(path, version, strong, has_plugin):
@@ -78,25 +52,26 @@ def parse(path, version, strong, has_plugin):
                 index, node.name, op, "Plugin not found, are its name and version right?"
             )
     data = proto.SerializeToString()
-    model = load(data, strong)[0]
+    model = read(data)
     network = _Network(model, version)
-    for index, node in enumerate(model.graph.walk()):
-        types = {model.type_of(name).dtype for name in node.inputs} - {TensorProto.BOOL, 0}
-        if strong and node.op in _ONE_TYPE and len(types) > 1:
-            raise _refusal(index, node.name, node.op, "Inputs must have the same type")
+    for index, node in enumerate(model.nodes):
+        types = set(map(model.dtype, node.input)) - {TensorProto.BOOL, 0}
+        if strong and node.op_type in _ONE_TYPE and len(types) > 1:
+            raise _refusal(index, node.name, node.op_type, "Inputs must have the same type")
         network.add(node)
-    read = {name for node in model.graph.walk() for name in node.inputs}
-    sizes = {node.inputs[1] for node in model.graph.nodes if node.op in ("Reshape", "Expand")}
-    for name in (*model.graph.inputs, *model.graph.outputs):
+    used = {name for node in model.nodes for name in node.input}
+    sizes = {node.input[1] for node in proto.graph.node if node.op_type in ("Reshape", "Expand")}
+    for name in (*model.inputs, *model.outputs):
         network.tensor(name)
     return {
         "data": data,
         "tensors": network.tensors,
         "layers": network.layers,
-        "inputs": list(model.graph.inputs),
-        "outputs": list(model.graph.outputs),
+        "inputs": model.inputs,
+        "outputs": model.outputs,
         "shape_tensors": sorted(sizes | network.scales),
-        "marked": [name for name in model.graph.outputs if name in read],
+        "marked": [name for name in model.outputs if name in used],
+        "set_by_data": model.axes_set_by_data() if version >= (8, 5) else {},
     }
 
 
@@ -116,29 +91,26 @@ class _Network:
         self.scales = set()
 
     def tensor(self, name, like=None):
-        kind = self._model.type_of(like or name)
-        dtype = _TYPES.get(kind.dtype, "FLOAT")
+        dtype = _TYPES.get(self._model.dtype(like or name), "FLOAT")
         if dtype == "INT64" and self._version < (9,):
             dtype = "INT32"
         if dtype == "BF16" and self._version < (9,):
             raise Refusal("In node -1 (importModel): Unsupported ONNX data type: BFLOAT16")
-        shape = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
+        shape = [size if isinstance(size, int) else -1 for size in self._model.shape(like or name)]
         self.tensors.setdefault(name, (dtype, shape))
         return name
 
     def add(self, node):
-        if node.bodies:
-            node = replace(node, inputs=tuple(node.reads()), outputs=tuple(node.writes()))
-        inputs = [self._input(node, name) if name else None for name in node.inputs]
-        if node.op == "Resize":
+        inputs = [self._input(node, name) if name else None for name in reads(node)]
+        if node.op_type == "Resize":
             self.scales.update(filter(None, inputs[1:]))
-        outputs = [self.tensor(name) for name in node.outputs if name]
-        kind = "SHAPE" if node.op in ops.SHAPE_READERS else "ELEMENTWISE"
-        if node.op == "Cast":
+        outputs = [self.tensor(name) for name in writes(node) if name]
+        kind = _KINDS.get(node.op_type, "ELEMENTWISE")
+        if node.op_type == "Cast":
             kind = "CAST" if self._version >= (8, 6) else "IDENTITY"
-        if node.op in _WITH_TAIL:
+        if node.op_type in _WITH_TAIL:
             middle = self._layer(node, "main", kind, inputs, like=outputs[0], name=node.name)
-            self._layer(node, "tail", _WITH_TAIL[node.op], [middle], outputs)
+            self._layer(node, "tail", _WITH_TAIL[node.op_type], [middle], outputs)
         else:
             self._layer(node, "main", kind, inputs, outputs, name=node.name)
 
@@ -147,7 +119,7 @@ class _Network:
             return self.tensor(name)
         role = f"constant {name}"
         tensor = self._layer(node, role, "CONSTANT", [], like=name, name=name)
-        if node.op in _BROADCASTING:
+        if node.op_type in _BROADCASTING:
             return self._layer(node, role, "SHUFFLE", [tensor], like=name)
         return tensor
 

@@ -9,6 +9,7 @@ import threading
 import traceback
 
 from tests.standins import arithmetic, parsing
+from tests.standins.reading import Refusal
 
 _TASKS = {"parse": parsing.parse, "compute": arithmetic.compute}
 
@@ -18,7 +19,7 @@ class _Handler(socketserver.StreamRequestHandler):
         task, arguments = pickle.load(self.rfile)
         try:
             reply = (None, _TASKS[task](**arguments))
-        except parsing.Refusal as refusal:
+        except Refusal as refusal:
             reply = (str(refusal), None)
         except Exception:
             reply = (f"The stand-in itself broke: {traceback.format_exc()!r}", None)

@@ -23,7 +23,7 @@ _FLAGS = {
     **dict.fromkeys(("layerPrecisions", "layerOutputTypes"), ((8, 4), (11,))),
     **dict.fromkeys(("skipInference", "staticPlugins", "dumpRawBindingsToFile"), ((8, 6),)),
     **dict.fromkeys(("stronglyTyped", "profile", "useProfile"), ((9,),)),
-    "fp16": ((0,), (11,)),
+    **dict.fromkeys(("fp16", "int8"), ((0,), (11,))),
     "bf16": ((9,), (11,)),
     "precisionConstraints": ((8, 2), (11,)),
     "memPoolSize": ((8, 4),),
@@ -31,7 +31,7 @@ _FLAGS = {
 }
 _REPEATABLE = {"plugins", "staticPlugins", "profile"}
 _SHAPE_FLAGS = ("minShapes", "optShapes", "maxShapes")
-_CODES = {"FLOAT": "f", "HALF": "e", "INT32": "i", "INT64": "q", "BOOL": "?", "UINT8": "B"}
+_CODES = dict(zip(("FLOAT", "HALF", "INT32", "INT64", "BOOL", "UINT8", "INT8"), "feiq?Bb"))
 
 
 def say(text, level="I"):
@@ -73,7 +73,7 @@ def build(pairs):
         say("[TRT] ModelImporter.cpp:773: While parsing node number 0", "E")
         raise Refusal(f"[TRT] ModelImporter.cpp:779: ERROR: {parser.get_error(0)}")
     config = builder.create_builder_config()
-    for name in ("fp16", "bf16"):
+    for name in ("fp16", "bf16", "int8"):
         if name in flags and not strong:
             config.set_flag(trt.BuilderFlag[name.upper()])
     if "noTF32" in flags:
@@ -131,8 +131,10 @@ def read_inputs(engine, flags, profile):
         if not engine._accepts(profile, name, shape):
             raise Refusal("Could not set the shape")
         size = engine._size(name, shape)
-        data = read(files[name]) if name in files else bytes(size)
-        if exists((10,)) and len(data) not in (size, 2 * size):
+        room = size or 1  # An empty tensor gets a dummy byte, which its file must fill.
+        data = read(files[name]) if name in files else bytes(room)
+        short = exists((8, 5)) and len(data) < room
+        if short or (exists((10,)) and len(data) not in (room, 2 * room)):
             raise Refusal(f"Unexpected file size for input file: {files[name]}")
         feeds[name] = shape, data[:size].ljust(size, b"\0")
         start, end = ("Input", " is created.") if exists((8, 6)) else ("Created input", "")
@@ -148,30 +150,46 @@ def infer(engine, flags):
         say(refusal, "E")
         raise Refusal("Inference set up failed") from None
     outputs = engine._compute(profile, feeds)
+    for name, (shape, _) in outputs.items():
+        sizes = "x".join(map(str, engine._known_shape(name, shape)))
+        if not exists((8, 6)):
+            say(f"Created output binding for {name} with dimensions {sizes}")
+        elif "-1" in sizes:
+            say(f"Output binding for {name} is dynamic and will be created during execution.")
     # The more nodes are in 16 bits, the quicker.
     median = 1 + 1 / (1 + len(engine._plan["low"]))
     say(f"GPU Compute Time: min = 1 ms, max = 3 ms, mean = 2.5 ms, median = {median:g} ms, ")
     say("Total GPU Compute Time: 0.9 s")
     if "exportOutput" in flags:
-        entries = [exported(name, engine._dtype(name).name, *out) for name, out in outputs.items()]
-        write(flags["exportOutput"], ("[\n  " + ", ".join(entries) + "]\n").encode())
+        entries = [exported(engine, name, *output) for name, output in outputs.items()]
+        write(flags["exportOutput"], b"[\n  " + b", ".join(entries) + b"]\n")
     if "dumpRawBindingsToFile" in flags:
         fetched = not exists((11,)) or "includeDataTransfers" in flags
         say("Dumping I/O Bindings to RAW Files:")
         for name, (shape, data) in [*feeds.items(), *outputs.items()]:
             side = "input" if name in feeds else "output"
-            dump(name, side, engine._dtype(name).name, shape, data if fetched else bytes(len(data)))
+            known = engine._known_shape(name, shape)
+            data = data[: max(engine._size(name, known), 0)]
+            dump(name, side, engine._dtype(name).name, known, data if fetched else bytes(len(data)))
 
 
-def exported(name, dtype, shape, data):
+def exported(engine, name, shape, data):
+    dtype, known, remark = engine._dtype(name).name, engine._known_shape(name, shape), ""
+    if -1 in known and exists((10, 4)):
+        remark = f"Final shape is {'x'.join(map(str, shape))} reported by the output allocator.\n"
+    elif known[-2:] == (-1, -1) and engine._size(name, known) > engine._size(name, ()):
+        say("Assertion failure: curV >= 0", "E")
+        world.die(signal.SIGABRT)
+    else:
+        data = data[: max(engine._size(name, known), 0)]
     if dtype == "BF16":
         dtype, data = "FLOAT", b"".join(b"\0\0" + data[i : i + 2] for i in range(0, len(data), 2))
     values = (value for (value,) in struct.iter_unpack(_CODES[dtype], data))
     words = (f"{v:g}".replace("nan", "-nan") if isinstance(v, float) else f"{v:d}" for v in values)
-    return (
-        f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, shape))}"\n'
-        f'  , "values" : [ {", ".join(words)} ]\n  }}\n'
-    )
+    as_characters = dtype == "UINT8" and not exists((10, 16))
+    pieces = (bytes([byte]) for byte in data) if as_characters else map(str.encode, words)
+    head = f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, known))}"\n'
+    return f'{head}  , "values" : [ {remark}'.encode() + b", ".join(pieces) + b" ]\n  }\n"
 
 
 def dump(name, side, dtype, shape, data):

@@ -224,7 +224,7 @@ def _engine(network, config):
     if parsed is None:
         raise Refusal("Network must have at least one output")
     precision = next((name.lower() for name in ("FP16", "BF16") if name in flags), None)
-    if network._strong and (precision or flags & _CONSTRAINTS):
+    if network._strong and (precision or flags & {"INT8", *_CONSTRAINTS}):
         raise Refusal("Precision flags cannot be set on a strongly typed network")
     if not (network._strong or precision) and any(
         k[0] in _NARROW for k in parsed["tensors"].values()
@@ -232,6 +232,11 @@ def _engine(network, config):
         raise Refusal(
             "fp16 precision has been set for a layer, but is not configured in the builder"
         )
+    quantized = any(layer.type.name.endswith("QUANTIZE") for layer in network)
+    if quantized and not (network._strong or "INT8" in flags):
+        raise Refusal("Int8 precision has been set for a layer, but int8 is not configured")
+    if "INT8" in flags and not quantized:
+        raise Refusal("Calibration failure occurred with no scaling factors detected")
     if config._workspace == 0:
         raise Refusal("Could not find any implementation: try a larger workspace")
     _check_profiles(network._inputs, config._profiles)
@@ -273,7 +278,7 @@ def _engine(network, config):
     )
     world.meet_trouble("BuildTrouble", low)
     return {
-        **{key: parsed[key] for key in ("data", "inputs", "outputs", "marked")},
+        **{key: parsed[key] for key in ("data", "inputs", "outputs", "marked", "set_by_data")},
         "tensors": {name: parsed["tensors"][name] for name in parsed["inputs"] + parsed["outputs"]},
         "shape_tensors": parsed["shape_tensors"],
         "version": VERSION,

@@ -40,6 +40,7 @@ BuilderFlag = _enum(
     "BuilderFlag",
     "TF32",
     FP16=[_ALWAYS, (11,)],
+    INT8=[_ALWAYS, (11,)],
     BF16=[(9,), (11,)],
     STRICT_TYPES=[_ALWAYS, (10,)],
     OBEY_PRECISION_CONSTRAINTS=[(8, 2), (11,)],
@@ -49,7 +50,15 @@ NetworkDefinitionCreationFlag = _enum(
     "NetworkDefinitionCreationFlag", EXPLICIT_BATCH=[_ALWAYS, (11,)], STRONGLY_TYPED=[(9,)]
 )
 LayerType = _enum(
-    "LayerType", "CONSTANT", "SHUFFLE", "ELEMENTWISE", "IDENTITY", "SHAPE", CAST=[(8, 6)]
+    "LayerType",
+    "CONSTANT",
+    "SHUFFLE",
+    "ELEMENTWISE",
+    "IDENTITY",
+    "SHAPE",
+    "QUANTIZE",
+    "DEQUANTIZE",
+    CAST=[(8, 6)],
 )
 DeviceType = _enum("DeviceType", "GPU", "DLA")
 TensorFormat = _enum("TensorFormat", "LINEAR", "CHW16", "HWC")

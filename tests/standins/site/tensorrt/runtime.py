@@ -70,6 +70,11 @@ class ICudaEngine:
             size *= length
         return size
 
+    def _known_shape(self, name, shape):
+        """What a context tells of a tensor, even after a run."""
+        unknown = self._plan["set_by_data"].get(name, ())
+        return tuple(-1 if axis in unknown else size for axis, size in enumerate(shape))
+
     def _accepts(self, profile, name, shape):
         low, _, high = self._plan["profiles"][profile].get(name) or [self._shape(name)] * 3
         if len(shape) == len(low) and all(a <= b <= c for a, b, c in zip(low, shape, high)):
@@ -128,6 +133,8 @@ class IExecutionContext:
         engine, feeds = self.engine, {}
         for name in engine._plan["inputs"]:
             shape = self.get_tensor_shape(name)
+            if not self._addresses.get(name):
+                return engine._logger.log(ILogger.ERROR, f"No address is set for {name}") or False
             feeds[name] = shape, ctypes.string_at(self._addresses[name], engine._size(name, shape))
         try:
             outputs = engine._compute(self.active_optimization_profile, feeds)
