@@ -20,7 +20,7 @@ from tests.standins.driving import (
     opened,
     overflowing,
 )
-from trtbisect.backends.commands import SCRIPT, delivery
+from trtbisect.backends.commands import SCRIPT, TrtexecInfo, delivery
 from trtbisect.backends.protocol import Build
 from trtbisect.core.candidate import PLAIN
 from trtbisect.core.options import Options
@@ -94,6 +94,29 @@ def test_the_target_wins_over_the_backend():
     assert set(delivered.files.values()) == {"build_engine.py", "named.onnx"}
     assert "--workspace=1024" in delivered.command
     assert b"trtbisect" in (OUT / "build_engine.py").read_bytes()[:200]
+
+
+def test_the_command_names_trtexec_as_it_can_be_started(monkeypatch, tmp_path):
+    standin = standins.install(monkeypatch, tmp_path, "10.3")
+    aside = standin.trtexec.rename(tmp_path / "trtexec")
+    monkeypatch.setattr("trtbisect.system.trtexec._USUAL_PLACES", ("trtexec", str(aside)))
+    with opened(backend="trtexec") as backend:
+        for info in (backend.info, BackendInfo("tensorrt", False, "10.3.0")):
+            command = deliver(info, None, PINS).command
+            assert (shlex.split(command)[0], shell(command).returncode) == (str(aside), 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "target", "program"),
+    [
+        ({"jetpack": "6.2"}, (10, 3, 0), "/usr/src/tensorrt/bin/trtexec"),
+        ({"jetpack": "7.2"}, (10, 16, 2), "trtexec"),
+        ({"tensorrt": "10.3"}, (10, 3), "trtexec"),
+    ],
+)
+def test_the_command_for_another_machine_names_trtexec_as_it_is_there(settings, target, program):
+    here = TrtexecInfo("trtexec", False, "11.1.0", program="/opt/trtexec")
+    assert shlex.split(deliver(here, target, PINS, **settings).command)[0] == program
 
 
 def python36():

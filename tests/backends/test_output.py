@@ -11,23 +11,38 @@ from onnx import helper
 from trtbisect.backends import trtexec_output as output
 from trtbisect.backends.build_engine import read_nodes
 from trtbisect.backends.logs import first_error
+from trtbisect.backends.release import Release
 
 NAMES = st.text(st.sampled_from('ab/:."[], {}\\'), min_size=1, max_size=8)
 SHAPES = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
-TENSORS = arrays.arrays(st.sampled_from([np.float16, np.int64, np.bool_]), SHAPES)
+VERSIONS = st.sampled_from([(8, 5), (10, 16)])
+TENSORS = arrays.arrays(st.sampled_from([np.float16, np.int64, np.uint8, np.bool_]), SHAPES)
 
 
-@given(st.dictionaries(NAMES, TENSORS, max_size=3))
-def test_six_digits_restore_fp16_and_integers_exactly(tensors):
-    text = ", ".join(
-        f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, array.shape))}"\n'
-        '  , "values" : [ '
-        + ", ".join(format(v, "g" if isinstance(v, float) else "d") for v in array.ravel().tolist())
-        + " ]\n  }\n"
+def exported(tensors, version):
+    def word(value, dtype):
+        if dtype == np.uint8 and version < (10, 16):
+            return bytes([value])
+        return format(value, "g" if isinstance(value, float) else "d").encode()
+
+    entries = (
+        f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, array.shape))}"\n'.encode()
+        + b'  , "values" : [ '
+        + b", ".join(word(value, array.dtype) for value in array.ravel().tolist())
+        + b" ]\n  }\n"
         for name, array in tensors.items()
     )
+    return b"[\n  " + b", ".join(entries) + b"]\n"
+
+
+@given(st.dictionaries(NAMES, TENSORS, min_size=1, max_size=3), VERSIONS, st.data())
+def test_an_export_restores_fp16_and_integers_exactly_unless_it_is_cut(tensors, version, data):
+    text = exported(tensors, version)
     types = {name: array.dtype for name, array in tensors.items()}
-    found = output.exported_outputs(f"[\n  {text}]\n", types)
+    with pytest.raises(ValueError):
+        cut = text[: data.draw(st.integers(0, len(text) - 2))]
+        output.exported_outputs(cut, types, Release(version))
+    found = output.exported_outputs(text, types, Release(version))
     assert list(found) == list(tensors)
     for name, array in tensors.items():
         np.testing.assert_array_equal(found[name], array, strict=True)

@@ -240,8 +240,15 @@ def test_a_failed_build_or_run_says_how_and_spoils_nothing(install, name):
             assert is_right(next(engine.run([job()])))
 
 
+@pytest.fixture
+def patient_probes(monkeypatch):
+    """On a busy machine, starting may take longer than these tests allow a build or a run."""
+    for module in ("select", "trtexec_tools"):
+        monkeypatch.setattr(f"trtbisect.backends.{module}.probe_seconds", lambda options: 60)
+
+
 @pytest.mark.parametrize("name", ["tensorrt", "trtexec"])
-def test_a_build_that_hangs_is_killed(install, name):
+def test_a_build_that_hangs_is_killed(install, name, patient_probes):
     standin = install("10.3", faults=[BuildTrouble("hang")])
     with (
         opened(backend=name, timeout=1.5) as backend,
@@ -251,7 +258,7 @@ def test_a_build_that_hangs_is_killed(install, name):
     assert all(ends(record["pid"]) for record in standin.records)
 
 
-def test_the_time_limit_is_for_each_run_rather_than_for_all(install):
+def test_the_time_limit_is_for_each_run_rather_than_for_all(install, patient_probes):
     standin = install("10.3")
     with opened(backend="tensorrt") as backend, backend.build(Build(PINS, PROFILES)) as engine:
         shutil.copy(engine.file, "kept.engine")

@@ -1,5 +1,7 @@
 """Choosing a backend, and the cuda backend."""
 
+import os
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -105,6 +107,27 @@ def test_what_cannot_be_honoured_is_refused(install, version, settings, words):
     install(version)
     with pytest.raises(InputError, match=words):
         selected(trtexec="trtexec", **settings)
+
+
+@pytest.mark.parametrize("name", ["tensorrt", "trtexec"])
+def test_a_probe_keeps_to_a_short_time_limit(install, monkeypatch, tmp_path, name):
+    install("10.3").program("trtexec", "sleep 100")
+    (tmp_path / "tensorrt.py").write_text("import time; time.sleep(100)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(BackendError, match="ran out of time"):
+        selected(backend=name, timeout=0.3)
+
+
+def test_with_only_a_driver_the_wheels_cuda_runtime_is_used(install, monkeypatch, tmp_path):
+    install("11", toolkit=False)
+    with pytest.raises(BackendError, match=r"libcudart.*pip install nvidia-cuda-runtime"):
+        selected()
+    wheel = tmp_path / "nvidia" / "cu13" / "lib"
+    wheel.mkdir(parents=True)
+    (wheel / "libcudart.so.13").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with opened() as backend:
+        assert is_right(outputs_of(backend, PINS))
 
 
 def test_identity_follows_the_settings_and_not_the_scratch_folder(install):

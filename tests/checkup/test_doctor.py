@@ -82,6 +82,17 @@ def test_a_build_is_stopped_only_by_what_its_backend_uses():
     assert stops(facts, "cuda") == []
 
 
+def test_a_missing_cuda_runtime_stops_only_the_python_backend():
+    facts = load("invented_healthy_desktop")
+    lacking = replace(facts.tensorrt, cuda="12", cuda_runtime=False)
+    [finding] = examine(replace(facts, tensorrt=lacking)).findings
+    assert (finding.remedy, finding.warning) == ("pip install nvidia-cuda-runtime-cu12", False)
+    assert stops(replace(facts, tensorrt=lacking), "trtexec") == []
+    only_rtx = replace(facts, tensorrt=None, tensorrt_rtx=lacking)
+    assert stops(only_rtx, "tensorrt") == ["no_cuda_runtime"]
+    assert examine(Facts(tensorrt=lacking, tensorrt_rtx=lacking)).findings == []
+
+
 def test_unknown_facts_pass():
     vague = Facts(System(gpus=[Gpu("Future")], toolkit="99.0"), tensorrt=TensorRt("12.0"))
     for facts in (Facts(), vague):

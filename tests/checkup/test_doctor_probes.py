@@ -1,16 +1,19 @@
 """The probes themselves, as child processes against stand-ins."""
 
+import contextlib
 import getpass
 import os
 import platform
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from tests import standins
 from tests.standins.sshd import HOST, Sshd
 from trtbisect.checkup.ailments import judge
 from trtbisect.checkup.gather import gather
@@ -148,6 +151,25 @@ def test_the_tensorrt_wheel_tells_its_cuda(machine):
     metadata.write_text("Name: tensorrt_cu13\nVersion: 11.1.0.106\n")
     with pytest.raises(BackendError, match=r"CUDA 13.*550\.54\.14.*580"):
         require_sound_stack("tensorrt", None)
+
+
+def test_a_driver_alone_lacks_the_cuda_runtime(machine, monkeypatch, tmp_path):
+    standins.install(monkeypatch, tmp_path, "10.3", toolkit=False)
+    with pytest.raises(BackendError, match=r"libcudart.*pip install nvidia-cuda-runtime"):
+        require_sound_stack("tensorrt", None)
+    wheel = machine.bin / "nvidia" / "cu13" / "lib"
+    wheel.mkdir(parents=True)
+    (wheel / "libcudart.so.13").touch()
+    assert gather(wanted=["tensorrt"]).tensorrt.cuda_runtime is True
+
+
+def test_the_quick_checks_keep_to_a_short_time_limit(machine):
+    machine.program("nvidia-smi", "sleep 20")
+    start = time.monotonic()
+    has_gpu(timeout=0.2)
+    with contextlib.suppress(BackendError):
+        require_sound_stack("cuda", None, timeout=0.2)
+    assert time.monotonic() - start < 15
 
 
 def test_the_quick_checks_stop_a_build_that_would_hang(machine):

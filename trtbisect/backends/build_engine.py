@@ -154,6 +154,8 @@ def build(trt: Any, logger: Any, args: argparse.Namespace) -> None:
     precision, pins = _read_plan(args.plan) if args.plan else (args.precision, [])
     if precision:
         config.set_flag(_member(trt, "BuilderFlag", precision.upper()))
+    if args.int8:
+        config.set_flag(_member(trt, "BuilderFlag", "INT8"))
     if args.noTF32 and hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
     if pins:
@@ -248,7 +250,7 @@ def _arguments() -> argparse.Namespace:
     add("--plan", help="plan.json, which gives the 16-bit type and the nodes that stay in fp32")
     for name in ("fp16", "bf16"):
         add(f"--{name}", dest="precision", action="store_const", const=name)
-    for name in ("stronglyTyped", "noTF32"):
+    for name in ("stronglyTyped", "int8", "noTF32"):
         add(f"--{name}", action="store_true")
     for name in ("minShapes", "optShapes", "maxShapes"):
         add(f"--{name}", type=shapes, action="append", default=[], help="once for each profile")

@@ -18,16 +18,25 @@ from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.write import write_model
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Profile
+from trtbisect.system.machines import Machine, local_machine
+from trtbisect.system.trtexec import find_trtexec
 
 SCRIPT = Path(__file__).with_name("build_engine.py")
 NAMED = "named.onnx"
 
+_ON_JETPACK = "/usr/src/tensorrt/bin/trtexec"
 _CURRENT = Release((11,))
 _LAST_WITH_WEAK_TYPING = Release((10,))
 
 
 @dataclass(frozen=True)
-class PinnedByFlags(BackendInfo):
+class TrtexecInfo(BackendInfo):
+    program: str = "trtexec"
+    """What to type on that machine."""
+
+
+@dataclass(frozen=True)
+class PinnedByFlags(TrtexecInfo):
     """trtexec on a machine whose Python lacks TensorRT, so that build_engine.py cannot run."""
 
 
@@ -75,9 +84,26 @@ def delivery(
         words = ["python3", str(out / SCRIPT.name), f"--onnx={model}", *flags]
     else:
         flags = trtexec_flags(release, recipe, profiles, plugins, converter)
-        words = ["trtexec", f"--onnx={model}", *flags]
+        words = [_trtexec_for(release, info, options), f"--onnx={model}", *flags]
     command = shlex.join([*words, f"--saveEngine={engine}"])
     return Delivery(command, _instruction(release, recipe, converter, by_script), files)
+
+
+def _trtexec_for(release: Release, info: BackendInfo | None, options: Options) -> str:
+    """How trtexec is started on the machine that the command is for."""
+    for_elsewhere = (options.jetpack or options.tensorrt) and not options.ssh
+    if isinstance(info, TrtexecInfo) and (info.version == release.number or not for_elsewhere):
+        return info.program
+    if for_elsewhere:
+        # From 10.16, NVIDIA's packages put it in /usr/bin.
+        return _ON_JETPACK if options.jetpack and not release.since(10, 16) else "trtexec"
+    with local_machine() as here:
+        return program_name(here, find_trtexec(here, None))
+
+
+def program_name(machine: Machine, path: str | None) -> str:
+    """The path, unless the bare name starts the same program."""
+    return path if path and machine.locate("trtexec") != path else "trtexec"
 
 
 def _instruction(release: Release, recipe: Recipe, converter: Converter, by_script: bool) -> str:
@@ -152,7 +178,7 @@ def check_input_names(converter: Converter) -> None:
 
 def _type_flags(recipe: Recipe) -> list[str]:
     flags = ["--stronglyTyped"] * recipe.strong + [f"--{recipe.flag}"] * bool(recipe.flag)
-    return flags + ["--noTF32"] * (not recipe.tf32)
+    return flags + ["--int8"] * recipe.int8 + ["--noTF32"] * (not recipe.tf32)
 
 
 def _layer_flags(pins: Pins, converter: Converter) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from trtbisect.backends.isolated import PROBE_SECONDS, IsolatedEngine, Worker
+from trtbisect.backends.isolated import IsolatedEngine, Worker, probe_seconds
 from trtbisect.backends.protocol import Build, EngineFailure
 from trtbisect.backends.release import identity
 from trtbisect.backends.trial_models import TrialModels
@@ -24,7 +24,7 @@ class Cuda:
             raise InputError(f"{flag} needs TensorRT. Leave it out, or use --backend tensorrt.")
         self._worker = Worker("trtbisect.backends.cuda_child", machine, {"provider": _PROVIDER})
         try:
-            found = self._worker.ask("probe", "onnxruntime", PROBE_SECONDS)
+            found = self._worker.ask("probe", "onnxruntime", probe_seconds(options))
         except EngineFailure as failure:
             raise BackendError(
                 f"{failure}. Run `trtbisect doctor`, or use --backend emulate."

@@ -15,16 +15,21 @@ from trtbisect.backends.protocol import EngineFailure, Job
 from trtbisect.core.arrays import Arrays
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.files import writing
+from trtbisect.core.options import Options
 from trtbisect.core.results import Binding
 from trtbisect.graph.model import Model
 from trtbisect.system.machines import LocalMachine
 from trtbisect.system.process import python_module, run_child
 
-PROBE_SECONDS = 120
-
+_PROBE_SECONDS = 120
 # Each child holds this many jobs' inputs and outputs on disk at once.
 _JOBS_PER_CHILD = 32
 _LONGEST_ALARM = 2e6
+
+
+def probe_seconds(options: Options) -> float:
+    """--timeout is sized for builds, so a probe takes it only if it is shorter."""
+    return min(_PROBE_SECONDS, options.timeout)
 
 
 @dataclass(frozen=True)

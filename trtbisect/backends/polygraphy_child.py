@@ -10,6 +10,7 @@ from typing import Any
 
 from trtbisect.backends.build_engine import pin_nodes
 from trtbisect.backends.child import Request, gpu_name, run_jobs, serve
+from trtbisect.backends.cuda_runtime import INSTALL, load_cuda_runtime
 from trtbisect.core.errors import InputError, listed
 
 
@@ -31,6 +32,11 @@ def _libraries(request: Request) -> tuple[Any, Any]:
     return trt, wrappers
 
 
+def _require_cuda_runtime() -> None:
+    if not load_cuda_runtime():
+        sys.exit(f"[E] There is no CUDA runtime (libcudart). `{INSTALL}` brings that of CUDA 13")
+
+
 def probe(request: Request) -> dict[str, Any]:
     trt, wrappers = _libraries(request)
     # Older releases never meet Polygraphy, and trtexec checks the GPU for them.
@@ -38,6 +44,7 @@ def probe(request: Request) -> dict[str, Any]:
         from polygraphy import cuda
 
         wrappers.create_network()
+        _require_cuda_runtime()
         cuda.Stream().free()
     return {"version": trt.__version__, "device": gpu_name()}
 
@@ -57,6 +64,7 @@ def build(request: Request) -> None:
     config = wrappers.create_config(
         builder,
         network,
+        int8=request["int8"],
         tf32=request["tf32"] and hasattr(trt.BuilderFlag, "TF32"),
         profiles=[_profile(wrappers, network, bounds) for bounds in request["profiles"] or [{}]],
         load_timing_cache=cache if cache and os.path.exists(cache) else None,
@@ -131,6 +139,7 @@ class _Runner:
 
 def run(request: Request) -> list[dict[str, Any]]:
     trt, wrappers = _libraries(request)
+    _require_cuda_runtime()
     load = functools.partial(wrappers.engine_from_bytes, Path(request["source"]).read_bytes())
     with wrappers.TrtRunner(load) as runner:
         return run_jobs(_Runner(trt, runner), request)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from trtbisect.backends.cuda import Cuda
-from trtbisect.backends.isolated import PROBE_SECONDS
+from trtbisect.backends.isolated import probe_seconds
 from trtbisect.backends.plugins import Plugins, find_plugins
 from trtbisect.backends.protocol import Backend, EngineFailure
 from trtbisect.backends.release import Release
@@ -96,7 +96,7 @@ def _python(
     plugins = find_plugins(here, options)
     worker = polygraphy_worker(library, here, plugins)
     try:
-        found = worker.ask("probe", f"Starting {library}", PROBE_SECONDS)
+        found = worker.ask("probe", f"Starting {library}", probe_seconds(options))
     except EngineFailure as failure:
         raise BackendError(
             f"{failure}. Run `trtbisect doctor`, or use --backend emulate."

@@ -59,6 +59,7 @@ class TensorRT:
                         strong=recipe.strong,
                         flag=recipe.flag and recipe.flag.value,
                         layers=sorted(recipe.layers),
+                        int8=recipe.int8,
                         tf32=recipe.tf32,
                         workspace=recipe.workspace,
                         timing_cache=None if self._release.is_rtx else str(cache),

@@ -23,7 +23,6 @@ from trtbisect.backends.trtexec_tools import Tools
 from trtbisect.core.files import existing_file
 from trtbisect.core.options import Options
 from trtbisect.core.plan import Pin, Plan
-from trtbisect.core.results import BackendInfo
 from trtbisect.graph.passes.convert import Converter
 from trtbisect.samples.profiles import Point
 from trtbisect.system.machines import Machine
@@ -37,8 +36,10 @@ class Trtexec:
         self._tools = tools = Tools(machine, options)
         typing = tools.release.typing(options)
         self._by_flags = typing == "weak" and tools.release.since(8, 4) and tools.python is None
-        kind = commands.PinnedByFlags if self._by_flags else BackendInfo
-        self.info = kind("trtexec", False, tools.release.number, tools.device, typing)
+        kind = commands.PinnedByFlags if self._by_flags else commands.TrtexecInfo
+        self.info = kind(
+            "trtexec", False, tools.release.number, tools.device, typing, tools.program
+        )
         self.identity = identity(self.info, options, tools.plugins.identity)
         self._converter = converter
         self._options = options

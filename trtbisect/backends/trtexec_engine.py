@@ -25,6 +25,7 @@ from trtbisect.system.process import Finished
 
 _ONCE = ("--iterations=1", "--warmUp=0", "--duration=0", "--avgRuns=1")
 _RAW, _RAW_OUTPUTS, _EXPORT = "--dumpRawBindingsToFile", "*.output.*.raw", "outputs.export"
+_CUT_SHORT = "The run's outputs are cut short; check the disk"
 _MADE_UP = re.compile(r"(?:Values missing for input|Dynamic dimensions required for input).*")
 
 
@@ -37,7 +38,8 @@ class Inputs:
         self._sent: set[str] = set()
 
     def file(self, array: Array) -> str:
-        data = array.tobytes()
+        # trtexec gives an empty tensor one byte, and refuses a file that does not fill it.
+        data = array.tobytes() or b"\0"
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.input"
         if name not in self._sent:
             self._machine.write(data, name, self._timeout)
@@ -68,7 +70,12 @@ class TrtexecEngine:
         self._types = types or {}
         self._original = original
         self._copy = tools.machine.here / f"fetched-{name}"
-        self._raw = tools.release.since(8, 6)
+        self._once = [*_ONCE, *["--includeDataTransfers"] * tools.release.since(11)]
+        self._ways: list[Callable[[Arrays], Arrays | None]] = [
+            *[self._dumped] * tools.release.since(8, 6),
+            self._exported,
+            self._scripted,
+        ]
 
     @property
     def file(self) -> Path:
@@ -108,28 +115,45 @@ class TrtexecEngine:
         return {name: as_input(name, array, self._types[name]) for name, array in feeds.items()}
 
     def _outputs(self, feeds: Arrays) -> Arrays:
-        machine, timeout = self._tools.machine, self._tools.timeout
-        flags = [*_ONCE, *["--includeDataTransfers"] * self._tools.release.since(11)]
-        if self._raw:
-            finished = self._infer(feeds, [*flags, _RAW])
-            if finished.code is None or "Dumping I/O Bindings" not in finished.log:
-                require(finished, "The run")
-            files = machine.take(_RAW_OUTPUTS, timeout)
-            outputs = output.raw_outputs(output.read_dumps(finished.log), files)
-            if outputs is not None and finished.code == 0:
-                return outputs
-            self._raw = False
-        finished = require(self._infer(feeds, [*flags, f"--exportOutput={_EXPORT}"]), "The run")
-        text = machine.take(_EXPORT, timeout).get(_EXPORT, b"").decode(errors="replace")
-        try:
-            outputs = output.exported_outputs(text, self._types)
-        except ValueError:
-            outputs = None
-        if not outputs or text[-16:].split()[-2:] != ["}", "]"]:
-            raise EngineFailure("trtexec's outputs are cut short; check the disk", finished.log)
+        """By the first way that works, which is then kept for this engine."""
+        while (outputs := self._ways[0](feeds)) is None:
+            del self._ways[0]
         return outputs
 
-    def _infer(self, feeds: Arrays, flags: list[str], load: bool = True) -> Finished:
+    def _dumped(self, feeds: Arrays) -> Arrays | None:
+        finished = self._infer(feeds, [*self._once, _RAW])
+        if finished.code is None or "Dumping I/O Bindings" not in finished.log:
+            require(finished, "The run")
+        outputs = self._raw_outputs(finished)
+        return outputs if finished.code == 0 else None
+
+    def _exported(self, feeds: Arrays) -> Arrays | None:
+        tools = self._tools
+        finished = self._infer(feeds, [*self._once, f"--exportOutput={_EXPORT}"])
+        # Before 10.4, it writes such an output as empty, as one stray value, or aborts.
+        if output.has_shape_set_by_data(finished.log) and not tools.release.since(10, 4):
+            return None
+        require(finished, "The run")
+        data = tools.machine.take(_EXPORT, tools.timeout).get(_EXPORT, b"")
+        try:
+            return output.exported_outputs(data, self._types, tools.release)
+        except ValueError as error:
+            raise EngineFailure(_CUT_SHORT, finished.log) from error
+
+    def _scripted(self, feeds: Arrays) -> Arrays:
+        finished = require(self._infer(feeds, [], by_script=True), "The run")
+        if (outputs := self._raw_outputs(finished)) is None:
+            raise EngineFailure(_CUT_SHORT, finished.log)
+        return outputs
+
+    def _raw_outputs(self, finished: Finished) -> Arrays | None:
+        files = self._tools.machine.take(_RAW_OUTPUTS, self._tools.timeout)
+        return output.raw_outputs(output.read_dumps(finished.log), files)
+
+    def _infer(
+        self, feeds: Arrays, flags: list[str], load: bool = True, by_script: bool = False
+    ) -> Finished:
+        infer = self._tools.infer_by_script if by_script else self._tools.infer
         shapes = {name: array.shape for name, array in feeds.items()}
         if dynamic := {name: shape for name, shape in shapes.items() if self._is_dynamic(name)}:
             flags = [f"--shapes={trtexec_shapes(dynamic)}", *flags]
@@ -138,9 +162,7 @@ class TrtexecEngine:
             flags = [f"--loadInputs={','.join(files)}", *flags]
         tried = []
         for engine, profile in self._places(shapes):
-            finished = self._tools.infer(
-                engine, flags + [f"--useProfile={profile}"] * bool(profile)
-            )
+            finished = infer(engine, flags + [f"--useProfile={profile}"] * bool(profile))
             if finished.code == 0:
                 _check_inputs(finished, shapes)
                 return finished

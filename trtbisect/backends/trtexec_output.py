@@ -1,5 +1,6 @@
 """Read what trtexec prints and exports."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ _DUMP = re.compile(
 )
 # Not JSON: names are not escaped, and NaN and infinity are bare words.
 _EXPORT = re.compile(
-    r'\{ "name" : "(.*)"\s*, "dimensions" : "([^"]*)"\s*, "values" : \[([^\]]*)\]',
+    rb'\{ "name" : "(.*)"\s*, "dimensions" : "([^"]*)"\s*, "values" : \[ '
+    rb"(?:Final shape is ([\dx]*) reported by the output allocator\.\r?\n)?"
 )
+_SET_BY_DATA = re.compile(r"[Oo]utput binding for .* (?:is dynamic and|with dimensions [\dx]*-1)")
 _BINDING = re.compile(r"[Ii]nput binding for (.*) with dimensions ([\dx]*)")
 
 
@@ -51,6 +54,10 @@ def read_input_shapes(log: str) -> dict[str, Shape]:
     return {name: _shape(sizes) for name, sizes in _BINDING.findall(log)}
 
 
+def has_shape_set_by_data(log: str) -> bool:
+    return bool(_SET_BY_DATA.search(log))
+
+
 def read_dumps(log: str) -> list[Dump]:
     return [
         Dump(name, side == "input", dtype_named(dtype), _shape(sizes), file)
@@ -71,14 +78,28 @@ def raw_outputs(dumps: list[Dump], files: Mapping[str, bytes]) -> Arrays | None:
         return None
 
 
-def exported_outputs(text: str, types: Mapping[str, np.dtype[Any]]) -> Arrays:
-    """Six digits for each float: enough to restore a 16-bit one exactly."""
-    outputs = {}
-    for name, sizes, values in _EXPORT.findall(text):
-        dtype = types.get(name, np.dtype(np.float32))
-        words = values.replace(",", " ").split()
-        numbers = np.array(words, np.int64 if dtype.kind in "iub" else np.float64)
-        outputs[name] = numbers.astype(dtype).reshape(_shape(sizes))
+def exported_outputs(data: bytes, types: Mapping[str, np.dtype[Any]], release: Release) -> Arrays:
+    """Raises ValueError if the file is cut short.
+
+    It has six digits for each float: enough to restore a 16-bit one exactly.
+    """
+    outputs, position = {}, 0
+    while entry := _EXPORT.search(data, position):
+        name, sizes = entry[1].decode(errors="replace"), entry[3] or entry[2]
+        dtype, shape = types.get(name, np.dtype(np.float32)), _shape(sizes.decode())
+        if -1 in shape:
+            raise ValueError(f"the shape of {name!r} is not known")
+        if dtype == np.uint8 and not release.since(10, 16):
+            # Each value is written as one raw byte, which may itself be a comma or a bracket.
+            position = entry.end() + max(3 * math.prod(shape) - 2, 0)
+            numbers = np.frombuffer(data[entry.end() : position : 3], dtype)
+        else:
+            position = data.index(b"]", entry.end())
+            words = data[entry.end() : position].decode().replace(",", " ").split()
+            numbers = np.array(words, np.int64 if dtype.kind in "iub" else np.float64)
+        outputs[name] = numbers.astype(dtype).reshape(shape)
+    if not outputs or data[position:].split() != [b"]", b"}", b"]"]:
+        raise ValueError("the list does not end")
     return outputs
 
 

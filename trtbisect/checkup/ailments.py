@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from trtbisect.backends.cuda_runtime import INSTALL
 from trtbisect.checkup import cuda
 from trtbisect.checkup.facts import DeviceProbe, Facts, TensorRt
 from trtbisect.checkup.probes.onnxruntime import CPU, CUDA, TENSORRT
@@ -27,6 +28,7 @@ class Ailment(Label):
     DATA_CORRUPTED = "data_corrupted"
     DEVICE_UNCHECKED = "device_unchecked"
     LIBRARY_BROKEN = "library_broken"
+    NO_CUDA_RUNTIME = "no_cuda_runtime"
     ONNXRUNTIME_CONFLICT = "onnxruntime_conflict"
     PROVIDER_NOT_LOADING = "provider_not_loading"
 
@@ -97,6 +99,7 @@ def tensorrt_faults(facts: Facts, build: TensorRt | None, name: str) -> Findings
         built_for = built_for if "." in str(build.cuda) else built_for[:1]
         found += _build_faults(facts, name, built_for)
     yield from found
+    yield from _runtime_faults(facts, build, name)
     if build.failure and not found:
         remedy = "Reinstall it, and check that LD_LIBRARY_PATH holds its libraries."
         message = f"{name} is installed but does not start: {build.failure}."
@@ -107,6 +110,21 @@ def rtx_faults(facts: Facts, warning: bool = True) -> Findings:
     """Its version numbers are its own, so only the CUDA that it was built for is judged."""
     if facts.tensorrt_rtx and (built_for := find_version(facts.tensorrt_rtx.cuda)):
         yield from _build_faults(facts, "TensorRT-RTX", built_for[:1], warning=warning)
+    if facts.tensorrt_rtx:
+        yield from _runtime_faults(facts, facts.tensorrt_rtx, "TensorRT-RTX", warning)
+
+
+def _runtime_faults(facts: Facts, build: TensorRt, name: str, warning: bool = False) -> Findings:
+    if build.cuda_runtime is False and facts.gpus:
+        series = find_version(build.cuda or (facts.cuda.version if facts.cuda else None)) or (13,)
+        yield Finding(
+            Ailment.NO_CUDA_RUNTIME,
+            f"{name} can build engines but not run them: there is no CUDA runtime (libcudart).",
+            remedy="sudo apt install nvidia-cuda"
+            if facts.system.jetson
+            else INSTALL + f"-cu{series[0]}" * (series[0] < 13),
+            warning=warning,
+        )
 
 
 def torch_faults(facts: Facts) -> Findings:

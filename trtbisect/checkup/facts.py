@@ -75,6 +75,8 @@ class TensorRt(Probe):
 
     cuda: str | None = None
     """The CUDA that it was built for."""
+    cuda_runtime: bool | None = None
+    """Whether libcudart loads, which a Python package needs in order to run engines."""
 
 
 @dataclass(frozen=True)

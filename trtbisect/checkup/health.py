@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from trtbisect.checkup import ailments
 from trtbisect.checkup.facts import Facts
-from trtbisect.checkup.gather import gather, gpu_hidden
-from trtbisect.checkup.system import Shell
+from trtbisect.checkup.gather import LIBRARY_SECONDS, gather, gpu_hidden
+from trtbisect.checkup.system import PROBE_SECONDS, Shell
 from trtbisect.core.errors import BackendError
 from trtbisect.core.findings import Finding
 from trtbisect.system.machines import open_machine
@@ -20,7 +20,7 @@ _PROBES = {
 }
 
 
-def has_gpu() -> bool:
+def has_gpu(timeout: float = PROBE_SECONDS) -> bool:
     """Whether there is an NVIDIA GPU to use, even if its driver is broken."""
     if gpu_hidden():
         return False
@@ -29,15 +29,19 @@ def has_gpu() -> bool:
     if shutil.which("nvidia-smi") is None:
         return os.path.exists("/dev/nvidia0")
     with open_machine(None) as machine:
-        system = Shell(machine, None).driver()
+        system = Shell(machine, None, min(timeout, PROBE_SECONDS)).driver()
     return bool(system.gpus) or any(not f.warning for f in ailments.driver_faults(Facts(system)))
 
 
-def require_sound_stack(backend_name: str, ssh: str | None, trtexec: str | None = None) -> None:
+def require_sound_stack(
+    backend_name: str, ssh: str | None, trtexec: str | None = None, timeout: float = LIBRARY_SECONDS
+) -> None:
     """Raises BackendError for a fault that this backend would meet. Unknown facts pass."""
     if backend_name not in _PROBES:
         return
-    facts = gather(ssh, _PROBES[backend_name], trtexec=trtexec)
+    facts = gather(
+        ssh, _PROBES[backend_name], trtexec=trtexec, seconds=min(timeout, LIBRARY_SECONDS)
+    )
     for fault in backend_faults(facts, backend_name):
         # The backend starts its own library, and tells best why that fails.
         if not fault.warning and fault.cause is not ailments.Ailment.LIBRARY_BROKEN:

@@ -5,6 +5,7 @@ import importlib.util
 import re
 import sys
 
+from trtbisect.backends.cuda_runtime import load_cuda_runtime
 from trtbisect.checkup.probes.reporting import report, run_probe
 from trtbisect.platforms.tables import find_version
 
@@ -22,6 +23,8 @@ def probe() -> None:
         and (find_version(item.version) or ())[:3] == release
     }
     report(version=tensorrt.__version__, cuda=builds.pop() if len(builds) == 1 else None)
+    if hasattr(tensorrt, "IOutputAllocator"):  # Older releases run their engines with trtexec.
+        report(cuda_runtime=load_cuda_runtime())
     if "start" in sys.argv[2:]:
         logger = tensorrt.Logger(tensorrt.Logger.ERROR)
         try:
