@@ -1,10 +1,11 @@
 """Set the emulator against the oracle, on the file that trtbisect delivers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
+import tensorrt_rtx
 
 import trtbisect
 from models.zoo import ZOO
@@ -14,8 +15,12 @@ from tests.oracle.network import Fails, Network, Refused
 from trtbisect import InputError, Plan, Precision
 from trtbisect.backends.emulate import Emulation
 from trtbisect.backends.protocol import Job, RunFailure
+from trtbisect.core.candidate import FP32
 from trtbisect.graph.read import read_model
-from trtbisect.reference.prepared import typed
+from trtbisect.graph.write import write_model
+from trtbisect.platforms.tables import find_version
+from trtbisect.platforms.tensorrt import Behaviour
+from trtbisect.reference.prepared import PreparedModel, typed
 
 STEPS = 8
 """How many 16-bit steps two results may differ by. An operator has up to this many layers."""
@@ -24,12 +29,17 @@ NOISE = 0.05
 SCALES = (1, 300, 1 / 300)
 """Of an operator case's first input. The squares of the last two leave fp16's normal range."""
 
+_STEP = {Precision.FP16: 2**-10, Precision.BF16: 2**-7}
+_FP32_TOLERANCE = _STEP[Precision.BF16]  # A model's own outputs may be 16-bit.
+_RTX = Behaviour.of(find_version(tensorrt_rtx.__version__), "strong")
+
 SAME = "agree bit for bit"
 CLOSE = "agree within rounding"
 CAUTIOUS = "the emulator shows a fault that this parser avoids"
+PINNED = "differ in plain 16 bits, and agree once `run` has pinned the node"
 DISAGREE = "DISAGREE"
 UNBUILT = "REFUSED once converted"
-OUTCOMES = (SAME, CLOSE, CAUTIOUS, DISAGREE, UNBUILT)
+OUTCOMES = (SAME, CLOSE, PINNED, CAUTIOUS, DISAGREE, UNBUILT)
 """From best to worst. The rest say why nothing was compared."""
 UNPARSED = "the parser refuses the original"
 UNLIKE = "the network differs from ONNX in fp32 too"
@@ -92,13 +102,13 @@ def deliver(trial, folder, precision):
         trtbisect.apply(original, Plan(precision), mixed)
         return original, mixed
     options = trtbisect.Options(backend="emulate", inputs=trial.samples, precision=precision)
-    return original, trtbisect.run(original, options, out=Path(folder, "out")).files["model"]
+    return original, trtbisect.run(original, options, out=Path(folder, "out")).files.get("model")
 
 
 def emulated(path, samples):
     """The outputs for each sample, or None where the run fails."""
     model = typed(read_model(path)[0])
-    emulation = Emulation(model, list(model.graph.outputs), 60)
+    emulation = Emulation(model, list(model.graph.outputs), 60, behaviour=_RTX)
     return [_attempt(lambda f: next(emulation.run([Job(lambda: f)])), feeds) for feeds in samples]
 
 
@@ -115,33 +125,44 @@ def _attempt(run, feeds):
 
 
 def compare(trial, folder, precision=Precision.FP16):
+    outcome = _compare(trial, folder, precision)
+    if outcome.kind == DISAGREE and not trial.repair:
+        # The table's doubts are not emulated. They are pinned, which the oracle must confirm.
+        again = _compare(replace(trial, repair=True), folder, precision)
+        if again.kind in (SAME, CLOSE):
+            return Outcome(PINNED, outcome.detail)
+    return outcome
+
+
+def _compare(trial, folder, precision):
     try:
         original, mixed = deliver(trial, folder, precision)
     except InputError as error:
         return Outcome(UNREAD, str(error))
-    step = {Precision.FP16: 2**-10, Precision.BF16: 2**-7}[precision]
+    if mixed is None:
+        return Outcome(UNREAD, "it delivers nothing")
     try:
-        try:
-            wide = executed(original, trial.samples)
-        except Refused as refusal:
-            return Outcome(UNPARSED, str(refusal))
-        references = emulated(original, trial.samples)
-        if references[0] is None:
-            return Outcome(UNREAD, "it fails in fp32")
-        inputs = trial.samples[0].values()
-        in_fp32 = all(array.dtype.name not in ("float16", "bfloat16") for array in inputs)
-        if in_fp32 and (gap := difference(wide[0], references[0], 2**-10)):
+        Network(original)
+    except Refused as refusal:
+        return Outcome(UNPARSED, str(refusal))
+    # In fp32 the two must agree, which also checks the oracle's own layers.
+    wide = Path(folder, "fp32.onnx")
+    write_model(PreparedModel.load(original, precision).converter.convert(FP32), wide)
+    references = emulated(wide, trial.samples)
+    if references[0] is None:
+        return Outcome(UNREAD, "it fails in fp32")
+    try:
+        if gap := difference(*executed(wide, trial.samples[:1]), references[0], _FP32_TOLERANCE):
             return Outcome(UNLIKE, gap)
         theirs = executed(mixed, trial.samples)
     except NotExecuted as lack:
         return Outcome(LACKING, str(lack))
     except Refused as refusal:
         return Outcome(UNBUILT, str(refusal))
+    runs = zip(emulated(mixed, trial.samples), theirs, references, strict=True)
     outcomes = [
-        _outcome(f"sample {index}", *results, STEPS * step)
-        for index, results in enumerate(
-            zip(emulated(mixed, trial.samples), theirs, references, strict=True)
-        )
+        _outcome(f"sample {index}", *results, STEPS * _STEP[precision])
+        for index, results in enumerate(runs)
     ]
     return max(outcomes, key=lambda outcome: OUTCOMES.index(outcome.kind))
 
@@ -152,14 +173,14 @@ def _outcome(label, ours, theirs, reference, tolerance):
     if not (gap := difference(ours, theirs, tolerance)):
         return Outcome(CLOSE)
     # Deep graphs amplify rounding, so two runs may be as far apart as each is from fp32.
-    errors = sorted(_error(results, reference) for results in (ours, theirs))
+    errors = sorted(relative_error(results, reference) for results in (ours, theirs))
     if errors[1] <= min(2 * errors[0], NOISE):
         return Outcome(CLOSE)
     avoided = not difference(theirs, reference, tolerance)
     return Outcome(CAUTIOUS if avoided else DISAGREE, f"{label}, {gap}")
 
 
-def _error(results, reference):
+def relative_error(results, reference):
     """The worst output's root-mean-square error, relative to the reference's."""
     if results is None or reference is None:
         return np.inf

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.standins.reading import NARROW, SHAPE_READERS, Refusal, bodies, read
 
 MAX_ITERATIONS = 10_000
-_DTYPES = {
+DTYPES = {
     **{"FLOAT": np.float32, "HALF": np.float16, "BF16": ml_dtypes.bfloat16, "BOOL": np.bool_},
     **{"INT64": np.int64, "INT32": np.int32, "INT8": np.int8, "UINT8": np.uint8},
 }
@@ -37,7 +37,7 @@ _SUMS = {
 def compute(engine, feeds, broken):
     """Arrays travel as (shape, bytes). `broken` maps a node to whether it gives NaN."""
     model = read(engine["data"])
-    types = {name: _DTYPES[kind] for name, (kind, _) in engine["tensors"].items()}
+    types = {name: DTYPES[kind] for name, (kind, _) in engine["tensors"].items()}
     inputs = {
         name: np.frombuffer(data, types[name]).reshape(shape).astype(_wide(model.dtype(name)))
         for name, (shape, data) in feeds.items()
@@ -67,6 +67,9 @@ def _session(model, strong, precision, loose, broken):
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     _Rewrite(model, strong, _LOW[precision], loose, dict(broken)).graph(proto.graph)
+    for entry in proto.opset_import:
+        # Opset 22 only added bf16, and onnxruntime lacks some of its operators.
+        entry.version -= (entry.domain, entry.version) == ("", 22)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
