@@ -66,7 +66,7 @@ def delivery(
     default = _LAST_WITH_WEAK_TYPING if options.typing == "weak" else _CURRENT
     release = Release(target_version) if target_version else built_with or default
     recipe = release.recipe(options, converter, candidate)
-    by_flags = isinstance(info, PinnedByFlags) and release.since(8, 4)
+    by_flags = isinstance(info, PinnedByFlags) and release.has("layer_precision_flags")
     by_script = needs_script(release, recipe, profiles, by_flags)
     model = out / ("mixed.onnx" if recipe.strong else NAMED)
     plugins = [
@@ -95,8 +95,7 @@ def _trtexec_for(release: Release, info: BackendInfo | None, options: Options) -
     if isinstance(info, TrtexecInfo) and (info.version == release.number or not for_elsewhere):
         return info.program
     if for_elsewhere:
-        # From 10.16, NVIDIA's packages put it in /usr/bin.
-        return _ON_JETPACK if options.jetpack and not release.since(10, 16) else "trtexec"
+        return _ON_JETPACK if options.jetpack and not release.has("trtexec_on_path") else "trtexec"
     with local_machine() as here:
         return program_name(here, find_trtexec(here, None))
 
@@ -124,7 +123,7 @@ def _instruction(release: Release, recipe: Recipe, converter: Converter, by_scri
 def needs_script(
     release: Release, recipe: Recipe, profiles: Sequence[Profile], by_flags: bool
 ) -> bool:
-    several_profiles = len(profiles) > 1 and not release.since(9)
+    several_profiles = len(profiles) > 1 and not release.has("profile_flag")
     return release.is_rtx or several_profiles or (bool(recipe.layers) and not by_flags)
 
 
@@ -148,7 +147,7 @@ def trtexec_flags(
     flags = [*_type_flags(recipe), *_layer_flags(recipe.layers, converter)]
     flags += profile_flags(profiles)
     # A bare number is MiB in every release, and no suffix means the same in all.
-    if recipe.workspace and release.since(8, 4):
+    if recipe.workspace and release.has("memory_pools"):
         flags.append(f"--memPoolSize=workspace:{recipe.workspace:.10g}")
     elif recipe.workspace:
         flags.append(f"--workspace={math.ceil(recipe.workspace)}")
@@ -156,7 +155,7 @@ def trtexec_flags(
 
 
 def plugin_flags(release: Release, plugins: Sequence[str]) -> list[str]:
-    flag = "--staticPlugins" if release.since(8, 6) else "--plugins"
+    flag = "--staticPlugins" if release.has("static_plugins_flag") else "--plugins"
     return [f"{flag}={path}" for path in plugins]
 
 

@@ -102,7 +102,7 @@ def _python(
             f"{failure}. Run `trtbisect doctor`, or use --backend emulate."
         ) from failure
     release = Release.parse(found["version"])
-    if not release.since(8, 5):
+    if not release.has("polygraphy"):
         why = "since Polygraphy needs TensorRT 8.5 or later"
         return _taken(Trtexec(converter, options, here), options, why)
     backend = TensorRT(converter, options, worker, plugins, release, found["device"])

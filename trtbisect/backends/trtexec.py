@@ -35,7 +35,8 @@ class Trtexec:
         commands.check_input_names(converter)
         self._tools = tools = Tools(machine, options)
         typing = tools.release.typing(options)
-        self._by_flags = typing == "weak" and tools.release.since(8, 4) and tools.python is None
+        has_flags = tools.release.has("layer_precision_flags")
+        self._by_flags = typing == "weak" and has_flags and tools.python is None
         kind = commands.PinnedByFlags if self._by_flags else commands.TrtexecInfo
         self.info = kind(
             "trtexec", False, tools.release.number, tools.device, typing, tools.program
@@ -64,7 +65,8 @@ class Trtexec:
                 index = next((i for i, p in enumerate(profiles) if p.holds(shapes)), 0)
                 # Before 9, trtexec runs only the first profile. Another is run as an engine of its
                 # own, which the shared timing cache gives the same tactics.
-                return [(name, index) if not index or release.since(9) else (twin(index), 0)]
+                reachable = not index or release.has("profile_flag")
+                return [(name, index) if reachable else (twin(index), 0)]
 
             types = self._binding_types(recipe, build.marked)
             engine = TrtexecEngine(
@@ -79,8 +81,9 @@ class Trtexec:
         with self._machine.removing([name]):
             self._machine.put(existing_file(engine, "engine"), name, self._options.timeout)
             # Which profiles it has is not known, so each is tried until trtexec finds no more.
-            places = [(name, index) for index in range(64 if tools.release.since(9) else 1)]
-            types = None if tools.release.since(8, 6) else self._described(name)
+            count = 64 if tools.release.has("profile_flag") else 1
+            places = [(name, index) for index in range(count)]
+            types = None if tools.release.has("raw_dump_flag") else self._described(name)
             model = self._converter.model
             yield TrtexecEngine(tools, self._inputs, model, name, lambda _: places, types, engine)
 
@@ -103,7 +106,8 @@ class Trtexec:
                     flags = commands.trtexec_flags(
                         release, recipe, build.profiles, plugins, self._converter
                     )
-                    only = "--skipInference" if release.since(8, 6) else "--buildOnly"
+                    renamed = release.has("skip_inference_flag")
+                    only = "--skipInference" if renamed else "--buildOnly"
                     finished = tools.trtexec([*files, *flags, only])
             if finished.code not in (0, 1):
                 machine.remove([_CACHE])  # It may be half written.
@@ -118,7 +122,7 @@ class Trtexec:
     def _binding_types(self, recipe: Recipe, marked: Sequence[str]) -> dict[str, np.dtype[Any]]:
         model = trial_model(self._converter, recipe.model, marked)
         narrowed = {"float64": "float32"} | (
-            {} if self._tools.release.since(9) else {"int64": "int32"}
+            {} if self._tools.release.has("real_int64") else {"int64": "int32"}
         )
         types = {
             name: helper.tensor_dtype_to_np_dtype(model.type_of(name).dtype).name

@@ -70,9 +70,12 @@ class TrtexecEngine:
         self._types = types or {}
         self._original = original
         self._copy = tools.machine.here / f"fetched-{name}"
-        self._once = [*_ONCE, *["--includeDataTransfers"] * tools.release.since(11)]
+        self._once = [
+            *_ONCE,
+            *["--includeDataTransfers"] * tools.release.has("data_transfers_flag"),
+        ]
         self._ways: list[Callable[[Arrays], Arrays | None]] = [
-            *[self._dumped] * tools.release.since(8, 6),
+            *[self._dumped] * tools.release.has("raw_dump_flag"),
             self._exported,
             self._scripted,
         ]
@@ -131,7 +134,8 @@ class TrtexecEngine:
         tools = self._tools
         finished = self._infer(feeds, [*self._once, f"--exportOutput={_EXPORT}"])
         # Before 10.4, it writes such an output as empty, as one stray value, or aborts.
-        if output.has_shape_set_by_data(finished.log) and not tools.release.since(10, 4):
+        knows_shapes = tools.release.has("exports_final_shapes")
+        if output.has_shape_set_by_data(finished.log) and not knows_shapes:
             return None
         require(finished, "The run")
         data = tools.machine.take(_EXPORT, tools.timeout).get(_EXPORT, b"")

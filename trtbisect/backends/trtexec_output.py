@@ -89,7 +89,7 @@ def exported_outputs(data: bytes, types: Mapping[str, np.dtype[Any]], release: R
         dtype, shape = types.get(name, np.dtype(np.float32)), _shape(sizes.decode())
         if -1 in shape:
             raise ValueError(f"the shape of {name!r} is not known")
-        if dtype == np.uint8 and not release.since(10, 16):
+        if dtype == np.uint8 and not release.has("exports_uint8_as_numbers"):
             # Each value is written as one raw byte, which may itself be a comma or a bracket.
             position = entry.end() + max(3 * math.prod(shape) - 2, 0)
             numbers = np.frombuffer(data[entry.end() : position : 3], dtype)

@@ -8,9 +8,9 @@ from trtbisect.checkup.health import backend_faults
 from trtbisect.checkup.probes.onnxruntime import CPU, CUDA
 from trtbisect.core.results import Result
 from trtbisect.platforms.tables import find_version
+from trtbisect.platforms.tensorrt import first_with
 
 _NO_GPU = "needs an NVIDIA GPU"
-_OLDEST_FOR_POLYGRAPHY = (8, 5)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _tensorrt(facts: Facts) -> BackendState:
     if facts.system.jetson:
         install = "sudo apt install python3-libnvinfer"
     found = f"{title} {build.version}" if build and not build.failure else None
-    if facts.tensorrt and found and (find_version(found) or ()) < _OLDEST_FOR_POLYGRAPHY:
+    if facts.tensorrt and found and (find_version(found) or ()) < first_with("polygraphy"):
         return BackendState("tensorrt", False, f"{found} is older than 8.5, so trtexec is used")
     return _on_gpu(facts, "tensorrt", found, _lack(build), install)
 
