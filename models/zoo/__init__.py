@@ -9,6 +9,7 @@ from functools import wraps
 from . import (
     constants,
     control_flow,
+    drowned,
     healthy,
     hidden,
     inside,
@@ -37,6 +38,7 @@ _THEMES = (
     rounding,
     inside,
     hidden,
+    drowned,
     control_flow,
     not_precision,
     healthy,

@@ -112,6 +112,12 @@ def test_a_softmax_over_more_terms_than_fp16_can_count(emulated):
     assert run_on(emulated, text, noise(1, 80_000) / 99)["it"] == "low_headroom"
 
 
+def test_the_scores_inside_attention(emulated):
+    text, x = "[it] y = Attention(x, x, x)", noise(1, 2, 5, 16)
+    assert run_on(emulated, text, 200 * x, opset=23) == {"it": "low_headroom"}
+    assert run_on(emulated, text, x, opset=23) == {}
+
+
 def test_the_target_decides_which_steps_there_are(emulated):
     text, x = "[it] y = CumSum(x, axis)", np.full((1, 1, 5000), 0.75)
     assert run_on(emulated, text, x) == {"it": "lost_digits"}

@@ -98,7 +98,7 @@ class Converter:
         header.producer_name, header.producer_version = TOOL, VERSION
         # A model of custom operators alone may not import the standard domain that Cast is in.
         opsets = {"": 13, **self.model.opsets}
-        mixed = Model(graph, rewrite.constants, rewrite.types, opsets, header)
+        mixed = Model(graph, rewrite.constants, rewrite.types, opsets, header, self.model.defaults)
         return respelled(mixed, self._stabilised(candidate))
 
     def _stabilised(self, candidate: Candidate) -> set[str]:
