@@ -109,7 +109,7 @@ def emulated(path, samples):
     """The outputs for each sample, or None where the run fails."""
     model = typed(read_model(path)[0])
     emulation = Emulation(model, list(model.graph.outputs), 60, behaviour=_RTX)
-    return [_attempt(lambda f: next(emulation.run([Job(lambda: f)])), feeds) for feeds in samples]
+    return [_attempt(lambda f: emulation.run(Job(lambda: f)), feeds) for feeds in samples]
 
 
 def executed(path, samples, **settings):

@@ -121,7 +121,7 @@ def test_compare_measures_the_engines_layers(engines):
 def test_selections_and_noise_raise_no_false_alarm(name, engines, zoo):
     case = zoo(name)
     np.savez("inputs.npz", **case.sample(np.random.default_rng(1), 24))
-    report = engines("--inputs=inputs.npz")
+    report = engines("--inputs=inputs.npz", version="10.4")
     assert (report["verdict"], report["builds"]) == ("clean", 2)
 
 
