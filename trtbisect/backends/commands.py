@@ -18,16 +18,25 @@ from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.write import write_model
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Profile
+from trtbisect.system.machines import Machine, local_machine
+from trtbisect.system.trtexec import find_trtexec
 
 SCRIPT = Path(__file__).with_name("build_engine.py")
 NAMED = "named.onnx"
 
+_ON_JETPACK = "/usr/src/tensorrt/bin/trtexec"
 _CURRENT = Release((11,))
 _LAST_WITH_WEAK_TYPING = Release((10,))
 
 
 @dataclass(frozen=True)
-class PinnedByFlags(BackendInfo):
+class TrtexecInfo(BackendInfo):
+    program: str = "trtexec"
+    """What to type on that machine."""
+
+
+@dataclass(frozen=True)
+class PinnedByFlags(TrtexecInfo):
     """trtexec on a machine whose Python lacks TensorRT, so that build_engine.py cannot run."""
 
 
@@ -57,7 +66,7 @@ def delivery(
     default = _LAST_WITH_WEAK_TYPING if options.typing == "weak" else _CURRENT
     release = Release(target_version) if target_version else built_with or default
     recipe = release.recipe(options, converter, candidate)
-    by_flags = isinstance(info, PinnedByFlags) and release.since(8, 4)
+    by_flags = isinstance(info, PinnedByFlags) and release.has("layer_precision_flags")
     by_script = needs_script(release, recipe, profiles, by_flags)
     model = out / ("mixed.onnx" if recipe.strong else NAMED)
     plugins = [
@@ -75,9 +84,25 @@ def delivery(
         words = ["python3", str(out / SCRIPT.name), f"--onnx={model}", *flags]
     else:
         flags = trtexec_flags(release, recipe, profiles, plugins, converter)
-        words = ["trtexec", f"--onnx={model}", *flags]
+        words = [_trtexec_for(release, info, options), f"--onnx={model}", *flags]
     command = shlex.join([*words, f"--saveEngine={engine}"])
     return Delivery(command, _instruction(release, recipe, converter, by_script), files)
+
+
+def _trtexec_for(release: Release, info: BackendInfo | None, options: Options) -> str:
+    """How trtexec is started on the machine that the command is for."""
+    for_elsewhere = (options.jetpack or options.tensorrt) and not options.ssh
+    if isinstance(info, TrtexecInfo) and (info.version == release.number or not for_elsewhere):
+        return info.program
+    if for_elsewhere:
+        return _ON_JETPACK if options.jetpack and not release.has("trtexec_on_path") else "trtexec"
+    with local_machine() as here:
+        return program_name(here, find_trtexec(here, None))
+
+
+def program_name(machine: Machine, path: str | None) -> str:
+    """The path, unless the bare name starts the same program."""
+    return path if path and machine.locate("trtexec") != path else "trtexec"
 
 
 def _instruction(release: Release, recipe: Recipe, converter: Converter, by_script: bool) -> str:
@@ -98,7 +123,7 @@ def _instruction(release: Release, recipe: Recipe, converter: Converter, by_scri
 def needs_script(
     release: Release, recipe: Recipe, profiles: Sequence[Profile], by_flags: bool
 ) -> bool:
-    several_profiles = len(profiles) > 1 and not release.since(9)
+    several_profiles = len(profiles) > 1 and not release.has("profile_flag")
     return release.is_rtx or several_profiles or (bool(recipe.layers) and not by_flags)
 
 
@@ -122,7 +147,7 @@ def trtexec_flags(
     flags = [*_type_flags(recipe), *_layer_flags(recipe.layers, converter)]
     flags += profile_flags(profiles)
     # A bare number is MiB in every release, and no suffix means the same in all.
-    if recipe.workspace and release.since(8, 4):
+    if recipe.workspace and release.has("memory_pools"):
         flags.append(f"--memPoolSize=workspace:{recipe.workspace:.10g}")
     elif recipe.workspace:
         flags.append(f"--workspace={math.ceil(recipe.workspace)}")
@@ -130,7 +155,7 @@ def trtexec_flags(
 
 
 def plugin_flags(release: Release, plugins: Sequence[str]) -> list[str]:
-    flag = "--staticPlugins" if release.since(8, 6) else "--plugins"
+    flag = "--staticPlugins" if release.has("static_plugins_flag") else "--plugins"
     return [f"{flag}={path}" for path in plugins]
 
 
@@ -152,7 +177,7 @@ def check_input_names(converter: Converter) -> None:
 
 def _type_flags(recipe: Recipe) -> list[str]:
     flags = ["--stronglyTyped"] * recipe.strong + [f"--{recipe.flag}"] * bool(recipe.flag)
-    return flags + ["--noTF32"] * (not recipe.tf32)
+    return flags + ["--int8"] * recipe.int8 + ["--noTF32"] * (not recipe.tf32)
 
 
 def _layer_flags(pins: Pins, converter: Converter) -> list[str]:
