@@ -9,9 +9,11 @@ from trtbisect.core.errors import InputError
 _TAKE_SEVERAL = {
     *("--input-shapes", "--trt-min-shapes", "--trt-opt-shapes", "--trt-max-shapes"),
     *("--shapes", "--minShapes", "--optShapes", "--maxShapes", "--val-range"),
+    *("--mean", "--std"),
 }
 _FURTHER_VALUE = re.compile(r".*\],?|.+:[\dxX]+|-?[\d.]+,?")
 _TAKE_SEVERAL_FILES = {"--inputs", "--load-inputs"}
+_SAMPLE_FILE = re.compile(r"(?i)\.(npz|npy|json|jpe?g|png|tiff?|bmp|webp|wav)$")
 
 # What these ask for is what trtbisect does anyway.
 _ALREADY_SO = {"--explicitBatch", "--noTF32", "--trt", "--onnxrt"}
@@ -46,7 +48,7 @@ def normalized(arguments: Sequence[str]) -> list[str]:
             result.append(argument)
         elif open_flag in _TAKE_SEVERAL and _FURTHER_VALUE.fullmatch(argument):
             result[-1] += f" {argument}"
-        elif open_flag in _TAKE_SEVERAL_FILES and re.search(r"(?i)\.(npz|npy|json)$", argument):
+        elif open_flag in _TAKE_SEVERAL_FILES and _SAMPLE_FILE.search(argument):
             result += [open_flag, argument]
         else:
             open_flag = ""

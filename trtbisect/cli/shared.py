@@ -12,7 +12,7 @@ from trtbisect.cli.output import Output
 from trtbisect.cli.pasted import workspace_mib
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import existing_file
-from trtbisect.core.options import BACKENDS, Options
+from trtbisect.core.options import BACKENDS, Kind, Options
 from trtbisect.core.precision import Precision
 
 Many = list[str] | None
@@ -57,7 +57,11 @@ def option_flags(
     shapes: Annotated[Many, _shapes("--shapes", "--input-shapes", help="Shapes to test.")] = None,
     inputs: Annotated[
         list[Path] | None,
-        Option("--inputs", "--load-inputs", help="A .npz, .npy or Polygraphy .json, or a folder."),
+        Option(
+            "--inputs",
+            "--load-inputs",
+            help="Arrays (.npz, .npy, .json), images, WAV files, or a folder.",
+        ),
     ] = None,
     data_loader_script: Annotated[
         str | None, Option(metavar="FILE[:FUNC]", help="A script whose load_data() yields inputs.")
@@ -65,6 +69,18 @@ def option_flags(
     val_range: Annotated[
         Many, Option(metavar="RANGE", help="For generated inputs: [0,255] or ids:[0,999].")
     ] = None,
+    role: Annotated[
+        Many, Option(metavar="NAME:ROLE", help=f"What an input holds: {', '.join(Kind)}.")
+    ] = None,
+    preprocess: Annotated[
+        str | None,
+        Option(metavar="SCALE", help="For image and WAV files: 0..1, 0..255, -1..1 or imagenet."),
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtract this from those files' values.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide by this.")] = None,
+    bgr: Annotated[bool, Option("--bgr", help="Feed images with blue first.")] = False,
     seed: Annotated[int, Option(help="For generated inputs.")] = Options.seed,
     tolerance: Annotated[
         float, Option(help="The largest relative error that passes.")
@@ -121,6 +137,11 @@ def option_flags(
         inputs=inputs or None,
         data_loader_script=data_loader_script,
         val_range=" ".join(val_range) if val_range else None,
+        role=" ".join(role) if role else None,
+        preprocess=preprocess,
+        mean=mean,
+        std=std,
+        bgr=bgr,
         seed=seed,
         tolerance=tolerance,
         headroom=headroom,

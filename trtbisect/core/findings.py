@@ -43,6 +43,10 @@ class Finding:
     """As `file:line`."""
 
 
+def span_text(bounds: tuple[float, float]) -> str:
+    return "..".join(map(figure, bounds))
+
+
 def figure(value: float) -> str:
     """A number as an engineer would write it: 350, 0.042, 2.3e7."""
     if 100 <= abs(value) < 1e5:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbisect.core.errors import InputError
+from trtbisect.core.label import Label
 from trtbisect.core.precision import Precision
 
 StrPath = str | os.PathLike[str]
@@ -17,6 +18,21 @@ ValueRanges = str | tuple[float, float] | Mapping[str, tuple[float, float]]
 InputSource = StrPath | Mapping[str, Any] | Iterable[Any]
 
 BACKENDS = ("auto", "tensorrt", "trtexec", "cuda", "emulate")
+
+
+class Kind(Label):
+    """What an input holds, as `--role` names it."""
+
+    IMAGE = "image"
+    AUDIO = "audio"
+    FEATURES = "features"
+    IDS = "ids"
+    MASK = "mask"
+    POSITIONS = "positions"
+    LENGTHS = "lengths"
+    SETTING = "setting"
+    STATE = "state"
+    CACHE = "cache"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +47,11 @@ class Options:
     inputs: InputSource | None = None
     data_loader_script: StrPath | None = None
     val_range: ValueRanges | None = None
+    role: str | Mapping[str, str] | None = None
+    preprocess: str | None = None
+    mean: str | Sequence[float] | None = None
+    std: str | Sequence[float] | None = None
+    bgr: bool = False
     seed: int = 1
     tolerance: float = 0.05
     headroom: float = 2.0
@@ -69,6 +90,9 @@ class Options:
             "--val-range is for generated inputs. Leave out either it or your own inputs.": not (
                 self.has_samples and self.val_range is not None
             ),
+            "--preprocess, --mean, --std and --bgr are for image and WAV files. Name those with "
+            "--inputs, or use --val-range for generated inputs.": self.inputs is not None
+            or not self.preprocesses,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -78,6 +102,10 @@ class Options:
     @property
     def has_samples(self) -> bool:
         return self.inputs is not None or self.data_loader_script is not None
+
+    @property
+    def preprocesses(self) -> bool:
+        return self.bgr or any(flag is not None for flag in (self.preprocess, self.mean, self.std))
 
     @property
     def shape_bounds(self) -> tuple[Any, Any, Any]:

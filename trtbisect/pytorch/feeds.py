@@ -13,7 +13,7 @@ import torch
 
 from trtbisect.core.arrays import Array, Arrays, cropped_or_repeated, shapes_of, size_of
 from trtbisect.core.errors import InputError, listed
-from trtbisect.core.options import Options
+from trtbisect.core.options import Kind, Options
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Graph, Model
 from trtbisect.pytorch.load import Loaded
@@ -27,7 +27,6 @@ from trtbisect.samples.generate import Generator, choose_roles
 from trtbisect.samples.given import keep_given, read_given
 from trtbisect.samples.inputs import InputSpec
 from trtbisect.samples.profiles import Point, resolve_profiles
-from trtbisect.samples.roles import Kind
 from trtbisect.system.memory import require_memory
 from trtbisect.system.store import ArrayStore
 

@@ -1,119 +1,146 @@
 """Build the set of samples that a verdict rests on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from trtbisect.core.arrays import Arrays, size_of
-from trtbisect.core.errors import listed
+from trtbisect.core.errors import InputError, listed
+from trtbisect.core.options import Options
 from trtbisect.graph.flow import Flow
-from trtbisect.graph.footprint import peak_activation_bytes
-from trtbisect.runtime.shapes import fixed_at
-from trtbisect.samples.conform import rounded_to_inputs
-from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.samples.generate import Generator, choose_roles, data_ranges, schedule
+from trtbisect.graph.model import Model
+from trtbisect.samples.files import skipped_files
+from trtbisect.samples.flags import parse_ranges, parse_roles, trtexec_shapes
+from trtbisect.samples.generate import choose_roles
+from trtbisect.samples.given import keep_given, read_given
 from trtbisect.samples.inputs import Inputs
+from trtbisect.samples.invent import Inventor
+from trtbisect.samples.maker import Maker
+from trtbisect.samples.media import MediaFile
+from trtbisect.samples.probe import Probe
 from trtbisect.samples.profiles import Point, Profile
+from trtbisect.samples.recordings import ModelFitter
 from trtbisect.samples.regroup import regroup, stretched
 from trtbisect.samples.roles import Role
-from trtbisect.samples.sample import Sample, SampleSet
-from trtbisect.samples.sizes import guesses
-from trtbisect.system.memory import has_memory, require_memory
+from trtbisect.samples.sample import Alternative, SampleSet
+from trtbisect.samples.shaping import Shaping
+from trtbisect.samples.variations import variations, wider_shapes
 from trtbisect.system.store import ArrayStore
-
-# Below this many input values, estimating the memory costs more than it can save.
-_ESTIMATE_FROM = 1 << 12
-# A guess that needs more is likely wrong, as a photo's size is for a latent image.
-_PLAUSIBLE_ACTIVATIONS = 1 << 30
 
 
 @dataclass(frozen=True)
 class Collector:
     flow: Flow
+    analysed: Model
+    """The part of the model that can be run."""
     inputs: Inputs
     half_inputs: Mapping[str, Any]
     profiles: Sequence[Profile]
     points: Sequence[Point]
     store: ArrayStore
+    options: Options
 
-    def supplied(self, kept: list[Sample], accepts: Callable[[Arrays], bool]) -> SampleSet:
+    @cached_property
+    def _shaping(self) -> Shaping:
+        return Shaping(self.flow.model, self.profiles, self.points, self.store)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return Probe(self.analysed, self.flow, self.options.timeout)
+
+    def require_room(self, point: Point) -> None:
+        self._shaping.require_room(point)
+
+    def _roles(self, plain: bool = False) -> dict[str, Role]:
+        options = self.options
+        ranges = {} if options.val_range is None else parse_ranges(options.val_range)
+        kinds = parse_roles(options.role, self.inputs)
+        return choose_roles(self.inputs, self.flow, ranges, plain, kinds)
+
+    def _maker(self, roles: Mapping[str, Role], plain: bool = False) -> Maker:
+        seed = self.options.seed
+        return Maker(self.flow, self.inputs, self.half_inputs, roles, self._probe, seed, plain)
+
+    def generated(self, plain: bool = False, guess_a_range: bool = True) -> SampleSet:
+        """`plain` keeps to positive noise."""
+        options = self.options
+        goal = options.precision.limit / options.headroom
+        inventor = Inventor(
+            self._shaping,
+            lambda roles: self._maker(roles, plain),
+            self._roles(plain),
+            options.seed,
+            goal,
+        )
+        return inventor.invent(guess_a_range)
+
+    def given(self) -> SampleSet:
+        """The user's own, as they came."""
+        fitters: list[ModelFitter] = []
+
+        def fitter(file: MediaFile) -> ModelFitter:
+            fitters.append(
+                ModelFitter(file, self._maker(self._roles()), self._shaping, self.options)
+            )
+            return fitters[0]
+
+        if self.options.role is not None:
+            self._roles()  # A slip in the flag is reported before the work begins.
+        given = read_given(self.options, self.inputs, fitter)
+        kept = keep_given(given, self.inputs, self.half_inputs, self.store)
+        samples = SampleSet(kept, len(kept), generated=False, notes=skipped_files(self.options))
+        if not fitters:
+            return samples
+        (media,) = fitters
+        return replace(
+            samples,
+            roles=media.roles,
+            notes=(*media.notes(), *samples.notes),
+            guessed_sizes=[media.spec.name] * media.guessed_size,
+            alternatives=list(media.alternatives()),
+        )
+
+    def supplied(self, given: SampleSet) -> SampleSet:
+        """At every shape that must be tested."""
         for point in self.points:
-            self.require_room(point, inputs_only=True)
-        samples = regroup(kept, self.inputs, self.profiles, self.points)
+            self._shaping.require_room(point, inputs_only=True)
+        samples = regroup(given.samples, self.inputs, self.profiles, self.points)
         self.require_room(max(samples, key=lambda sample: sample.size).shapes)
         reached: dict[bool, list[str]] = {True: [], False: []}
         for point in self.points:
             if not any(point.items() <= sample.shapes.items() for sample in samples):
                 sample = stretched(samples, point, self.inputs)
                 self.require_room(sample.shapes)
-                runs = accepts(sample.load())
+                runs = self._probe.accepted(sample.load()) is not None
                 samples += [sample] * runs
                 reached[runs].append(trtexec_shapes(point))
         notes = (
             f"To test {listed(reached[True])}, a sample was cropped or repeated to that shape.",
             f"No sample fits the profile's shape {listed(reached[False])}, so it was not tested.",
         )
-        shown = tuple(note for note, shapes in zip(notes, reached.values(), strict=True) if shapes)
-        return SampleSet(samples, len(kept), generated=False, notes=shown)
-
-    def generated(
-        self,
-        ranges: Mapping[str, tuple[float, float]],
-        seed: int,
-        plain: bool,
-        accepts: Callable[[Arrays], bool],
-    ) -> SampleSet:
-        roles = choose_roles(self.inputs, self.flow, ranges, plain)
-        points = [self._complete(point, roles, accepts) for point in self.points or [{}]]
-        generator = Generator(self.inputs, roles, seed, plain)
-        samples = [
-            Sample.keep(
-                f"generated sample {number} ({trtexec_shapes(point)})",
-                rounded_to_inputs(generator.feeds(point), self.half_inputs),
-                self.inputs,
-                self.store,
+        shown = (note for note, shapes in zip(notes, reached.values(), strict=True) if shapes)
+        alternatives = [
+            replace(
+                other,
+                samples=regroup(list(other.samples), self.inputs, self.profiles, self.points)[:1],
             )
-            for number, point in enumerate(schedule(points, self.inputs), 1)
+            for other in given.alternatives
         ]
-        return SampleSet(samples, len(samples), True, data_ranges(roles, self.inputs))
+        return replace(
+            given, samples=samples, notes=(*given.notes, *shown), alternatives=alternatives
+        )
 
-    def _complete(
-        self, given: Point, roles: Mapping[str, Role], accepts: Callable[[Arrays], bool]
-    ) -> Point:
-        candidates = guesses(given, self.inputs, roles, self.flow)
-        if len(candidates) > 1:
-            probe = Generator(self.inputs, roles, seed=0, plain=True)
-            for point in self._with_room(candidates):
-                if accepts(probe.feeds(point)):
-                    return point
-        # If none was accepted, this or the reference run reports why.
-        self.require_room(candidates[0])
-        return candidates[0]
+    def wider_shapes(self, supplied: SampleSet) -> Alternative | None:
+        """The user's data at the ends of a usable range, on axes where all samples are alike."""
+        if self.points or not any(spec.dynamic for spec in self.inputs.values()):
+            return None
+        with contextlib.suppress(InputError):
+            return wider_shapes(supplied.samples, self._maker(self._roles()), self.store)
+        return None
 
-    def _with_room(self, points: Sequence[Point]) -> Iterator[Point]:
-        """Those that fit in memory, with the implausibly large ones last."""
-        large = []
-        for point in points:
-            activations = self._activations(point)
-            if not has_memory(_bytes_needed(point, activations)):
-                continue
-            if activations > _PLAUSIBLE_ACTIVATIONS:
-                large.append(point)
-            else:
-                yield point
-        yield from large
-
-    def require_room(self, point: Point, inputs_only: bool = False) -> None:
-        what, advice = f"Running {trtexec_shapes(point)}", "Use a smaller profile or sample."
-        require_memory(_bytes_needed(point, 0), what, advice)
-        if not inputs_only:
-            require_memory(_bytes_needed(point, self._activations(point)), what, advice)
-
-    def _activations(self, point: Point) -> int:
-        if size_of(point) < _ESTIMATE_FROM:
-            return 0
-        return peak_activation_bytes(fixed_at(self.flow.model, point))
-
-
-def _bytes_needed(point: Point, activations: int) -> int:
-    return max(12 * size_of(point), 2 * activations)
+    def variations(self, supplied: SampleSet) -> Iterator[Alternative]:
+        # An input that nothing can be made up for, such as a string, has no variations either.
+        with contextlib.suppress(InputError):
+            maker = self._maker({**self._roles(), **supplied.roles})
+            yield from variations(supplied.samples, maker, self.store)

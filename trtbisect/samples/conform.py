@@ -1,6 +1,7 @@
 """Fit the user's arrays to the model's inputs: names, element types and the batch axis."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,10 @@ import numpy as np
 from trtbisect.core.arrays import Array, Arrays
 from trtbisect.core.errors import InputError, first_line, listed
 from trtbisect.core.rounding import is_narrow, widen
+from trtbisect.graph.model import Dimension
 from trtbisect.samples.inputs import Inputs, InputSpec, unknown_input
+
+_MOST_UNIT_AXES = 8
 
 
 def conform(label: str, given: Any, inputs: Inputs, half_inputs: Mapping[str, Any]) -> Arrays:
@@ -58,15 +62,26 @@ def _typed(value: Any, spec: InputSpec, label: str) -> Array:
     return result
 
 
+def _with_missing_axes(array: Array, shape: Sequence[Dimension], batch_axis: int | None) -> Array:
+    """The batch axis, and axes that are fixed at 1, can be left out."""
+    optional = [axis for axis, size in enumerate(shape) if size == 1 or axis == batch_axis]
+    optional.sort(key=lambda axis: axis != batch_axis)
+    for added in itertools.combinations(optional[:_MOST_UNIT_AXES], len(shape) - array.ndim):
+        fitted = np.expand_dims(array, added)
+        if all(
+            size == fitted.shape[axis] or axis == batch_axis or not isinstance(size, int)
+            for axis, size in enumerate(shape)
+        ):
+            return fitted
+    return array
+
+
 def _shaped(array: Array, spec: InputSpec, label: str) -> Array:
     if spec.shape is not None:
-        if spec.batch_axis is not None and array.ndim == len(spec.shape) - 1:
-            unbatched = [size for axis, size in enumerate(spec.shape) if axis != spec.batch_axis]
-            sizes = zip(unbatched, array.shape, strict=True)
-            if all(fixed == size for fixed, size in sizes if isinstance(fixed, int)):
-                array = np.expand_dims(array, spec.batch_axis)
-        elif array.size == 1 and {spec.shape, array.shape} == {(), (1,)}:
-            array = array.reshape([1] * len(spec.shape))
+        if array.ndim < len(spec.shape):
+            array = _with_missing_axes(array, spec.shape, spec.batch_axis)
+        elif spec.shape == () and array.shape == (1,):
+            array = array.reshape(())
     spec.check(array.shape, label, free_axis=spec.batch_axis)
     if spec.batch_axis is not None and array.ndim and not array.shape[spec.batch_axis]:
         raise InputError(f"{spec.name!r} in {label} has no rows. Save at least one.")

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from trtbisect.core.arrays import Shape, shape_text
 from trtbisect.core.errors import InputError
 from trtbisect.core.limits import MAX_RANK
-from trtbisect.core.options import Shapes, ValueRanges
+from trtbisect.core.options import Kind, Shapes, ValueRanges
 
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
 _TIMES = r"\s*[xX\u00d7]\s*"
@@ -78,6 +78,45 @@ def parse_ranges(ranges: ValueRanges) -> dict[str, tuple[float, float]]:
 def _bounds(text: str) -> tuple[float, float]:
     low, high = re.findall(_NUMBER, text.replace("..", ","))
     return float(low), float(high)
+
+
+def parse_roles(roles: str | Mapping[str, str] | None, inputs: Collection[str]) -> dict[str, Kind]:
+    """A name may hold one `*`. With one input, it may be left out."""
+    example = f"name:ROLE, with one of {', '.join(Kind)}"
+    if isinstance(roles, str):
+        entries = list(_entries(roles, "[A-Za-z]+", "--role", example))
+    else:
+        entries = list((roles or {}).items())
+    kinds = {}
+    # An exact name beats a wildcard, so wildcards go first.
+    for pattern, word in sorted(entries, key=lambda entry: entry[0] in inputs):
+        if str(word).lower() not in tuple(Kind) or (not pattern and len(inputs) != 1):
+            raise InputError(f"Cannot read --role {roles!r}. Write it as {example}.")
+        names = matching(pattern, inputs) or [pattern]
+        kinds.update(dict.fromkeys(names, Kind(str(word).lower())))
+    return kinds
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """By trtexec's rule: an exact name, or one `*`. The empty pattern matches all."""
+    wildcard = re.escape(pattern or "*").replace(r"\*", ".*", 1)
+    return [pattern] if pattern in names else [n for n in names if re.fullmatch(wildcard, n)]
+
+
+def parse_span(text: str) -> tuple[float, float] | None:
+    """`0..1` in any spelling of a range, or None."""
+    return _bounds(text) if re.fullmatch(_RANGE, text.strip()) else None
+
+
+def parse_numbers(numbers: str | Sequence[float], flag: str) -> list[float]:
+    text = numbers if isinstance(numbers, str) else ",".join(map(str, numbers))
+    parts = re.split(r"[\s,;]+", text.strip().strip("[]()").strip(" ,"))
+    if not all(re.fullmatch(_NUMBER, part) and math.isfinite(float(part)) for part in parts):
+        raise InputError(
+            f"Cannot read {flag} {text[:100]!r}. Give one number, or one for each channel, "
+            "as in 0.485,0.456,0.406."
+        )
+    return list(map(float, parts))
 
 
 def trtexec_shapes(shapes: Mapping[str, Shape]) -> str:

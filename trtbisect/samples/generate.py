@@ -1,53 +1,77 @@
-"""Generate inputs that the graph can accept.
-
-Rows take turns: noise, a tone that ends in silence, noise that ends in silence, and a tone.
-Noise alone hides faults that only silence or padding brings out. Audio gets syllables in place of
-the last tone, since speech models reach their largest values on a voice.
-"""
+"""Generate inputs that the graph can accept. Each row has a turn, which sets its content."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtbisect.core.arrays import Array, Arrays, Shape, size_of
+from trtbisect.core.arrays import Array, Arrays, Shape
 from trtbisect.core.errors import InputError
+from trtbisect.core.options import Kind
 from trtbisect.graph.flow import Flow
+from trtbisect.samples import content
 from trtbisect.samples.inputs import Inputs, InputSpec, batch_size, unknown_input
 from trtbisect.samples.profiles import Point
-from trtbisect.samples.roles import Kind, Role, role_of
+from trtbisect.samples.roles import CARRIED, DATA, UNBOUNDED, Role, channel_axis, role_of
+from trtbisect.samples.scales import UNIT, Scale
+from trtbisect.samples.sizes import past_length
 
-ROW_KINDS = 4
+_CONTENTS = {
+    Kind.IMAGE: content.PICTURES,
+    Kind.AUDIO: content.SOUNDS,
+    Kind.FEATURES: content.FEATURES,
+}
+# Where no table ends the positions. Contexts this long are common, and fp16 counts only to 2048.
+_LATE_POSITION = 16383
 
-_FILLED = (1.0, 0.5, 0.75, 1.0)
-_TOKENS_FILLED = (1.0, 0.5, 0.05, 1.0)
-_END_OF_TEXT = (0, 1, 1, 2)
-_IS_TONE = (False, True, False, True)
-# No recording is purer than this, and a perfect tone would make a fault of every rounding.
-_NOISE_FLOOR = 0.03
-_SPOKEN_TURN = 3
-# In samples, and turns per sample, at 16 kHz.
-_SYLLABLE = 3200
-_PITCHES, _FORMANTS = (0.007, 0.013), ((0.02, 0.05), (0.06, 0.14))
-_HARMONICS = 24
-_DATA = (Kind.DATA, Kind.AUDIO)
+
+@dataclass(frozen=True)
+class _Sequence:
+    """How one row of a sequence is laid out, in all the inputs that describe it."""
+
+    filled: float = 1.0
+    pads_left: bool = False
+    rare: bool = False
+    """It holds the tokens with extreme embeddings."""
+    late: bool = False
+    """Its positions end at the highest."""
+
+    def padding(self, length: int) -> slice:
+        real = math.ceil(length * self.filled)
+        return slice(0, length - real) if self.pads_left else slice(real, None)
+
+
+_SEQUENCES = (
+    _Sequence(),
+    _Sequence(0.6, pads_left=True),
+    _Sequence(rare=True, late=True),
+    _Sequence(0.05),
+    _Sequence(0.5),
+    _Sequence(rare=True),
+)
+LATE_TURN = 2
 
 
 def choose_roles(
-    inputs: Inputs, flow: Flow, ranges: Mapping[str, tuple[float, float]], plain: bool
+    inputs: Inputs,
+    flow: Flow,
+    ranges: Mapping[str, tuple[float, float]],
+    plain: bool,
+    kinds: Mapping[str, Kind] | None = None,
 ) -> dict[str, Role]:
-    """Each input's role, within the user's ranges. `plain` rules out negative defaults."""
-    for name in ranges.keys() - {"", *inputs}:
-        raise unknown_input(name, "--val-range", inputs)
+    """Each input's role, with the user's kinds and ranges. `plain` rules out negative defaults."""
+    for flag, names in (("--val-range", ranges.keys() - {""}), ("--role", kinds or {})):
+        for name in sorted(set(names) - set(inputs)):
+            raise unknown_input(name, flag, inputs)
     roles = {}
     for name, spec in inputs.items():
         if spec.dtype.kind not in "biuf":
             raise InputError(f"Cannot generate values for the input {name!r}. Give --inputs.")
-        role = role_of(spec, flow)
-        if plain and role.kind is Kind.AUDIO:
-            role = replace(role, low=0)
+        role = role_of(spec, flow, (kinds or {}).get(name))
+        if plain and role.kind in DATA and not role.scale_told_by:
+            role = replace(role, scales=(UNIT,))
         if bounds := ranges.get(name, ranges.get("")):
             role = _within(role, bounds, spec, by_name=name in ranges)
         roles[name] = role
@@ -68,110 +92,172 @@ def _within(role: Role, bounds: tuple[float, float], spec: InputSpec, by_name: b
             f"--val-range [{bounds[0]:g},{bounds[1]:g}] holds no {spec.dtype} value, which "
             f"{spec.name!r} takes. Give that input its own range, as {spec.name}:[0,1]."
         )
-    overlaps = max(low, role.low) <= min(high, role.high)
-    if overlaps and not by_name and role.kind not in _DATA:
+    if role.kind in DATA or (role.kind in CARRIED and by_name):
+        kind_of_data = role.kind if role.kind in DATA else Kind.FEATURES
+        return Role(kind_of_data, role.told_by, scales=(Scale(low, high),), scale_told_by="flag")
+    if role.kind is Kind.SETTING:
+        inside = tuple(value for value in role.values if low <= value <= high)
+        ends = tuple(dict.fromkeys((*inside, high, low)))
+        return replace(role, low=low, high=high, values=ends if by_name else inside or ends)
+    if max(low, role.low) <= min(high, role.high) and not by_name:
         low, high = max(low, role.low), min(high, role.high)
     return replace(role, low=low, high=high)
 
 
-def data_ranges(roles: Mapping[str, Role], inputs: Inputs) -> dict[str, tuple[float, float]]:
-    return {
-        name: (role.low, role.high)
-        for name, role in roles.items()
-        if role.kind in _DATA and inputs[name].dtype.kind == "f"
-    }
-
-
-def schedule(points: Sequence[Point], inputs: Inputs) -> list[Point]:
-    """Each point once, then the smallest again until every kind of row has had its turn."""
-    rows = sum(batch_size(inputs, point) or 1 for point in points)
-    smallest = min(points, key=size_of)
-    repeats = math.ceil((ROW_KINDS - rows) / (batch_size(inputs, smallest) or 1))
-    return [*points, *[smallest] * repeats]
-
-
 class Generator:
-    def __init__(self, inputs: Inputs, roles: Mapping[str, Role], seed: int, plain: bool) -> None:
-        """A `plain` generator makes noise only."""
+    def __init__(
+        self,
+        inputs: Inputs,
+        roles: Mapping[str, Role],
+        seed: int,
+        plain: bool,
+        constants: Mapping[str, Array] | None = None,
+    ) -> None:
+        """A `plain` generator makes noise only. `constants` has the embedding tables."""
         self._inputs = inputs
         self._roles = roles
         self._random = np.random.default_rng(seed)
-        self._turns = itertools.repeat(0) if plain else itertools.cycle(range(ROW_KINDS))
+        self._plain = plain
+        self.late_positions = True
+        """Whether positions may lie beyond the tokens that came before them."""
+        kinds = {role.kind for role in roles.values()}
+        self._is_padded = bool(kinds & {Kind.MASK, Kind.LENGTHS})
+        self._may_pad_left = Kind.MASK in kinds and Kind.LENGTHS not in kinds
+        self._rare = {
+            name: itertools.cycle(rare)
+            for name, role in roles.items()
+            if role.kind is Kind.IDS and (rare := _rare_ids(role, constants or {}))
+        }
 
-    def feeds(self, point: Point) -> Arrays:
-        turns = [next(self._turns) for _ in range(batch_size(self._inputs, point) or 1)]
-        longest = max((size for shape in point.values() for size in shape[1:]), default=1)
+    @property
+    def turns(self) -> int:
+        """How many rows it takes to make every content at every scale."""
+        counts = (
+            len(_CONTENTS[role.kind]) * len(role.scales) if role.kind in DATA else len(_SEQUENCES)
+            for role in self._roles.values()
+        )
+        return len(_SEQUENCES) if self._plain else max(counts, default=1)
+
+    def feeds(
+        self, point: Point, first_turn: int = 0, scales: Mapping[str, Scale] | None = None
+    ) -> Arrays:
+        """States and caches are zero, and settings have their usual values."""
+        batch = batch_size(self._inputs, point) or 1
+        turns = [0 if self._plain else first_turn + row for row in range(batch)]
         feeds = {}
         for name, spec in self._inputs.items():
-            array = feeds[name] = np.empty(point[name], spec.dtype)
+            role = self._roles[name]
+            if scales and name in scales:
+                role = replace(role, scales=(scales[name],))
+            array = feeds[name] = np.zeros(point[name], spec.dtype)
+            if role.kind in CARRIED and not self._plain:
+                continue
             unbatched = spec.batch_axis is None or not array.ndim
             rows = array[np.newaxis] if unbatched else np.moveaxis(array, spec.batch_axis or 0, 0)
+            if role.kind in (Kind.POSITIONS, Kind.MASK) and array.ndim == 1:
+                rows = array[np.newaxis]
             for index, turn in zip(range(len(rows) if array.size else 0), itertools.cycle(turns)):
-                rows[index] = self._row(self._roles[name], spec, rows.shape[1:], turn, longest)
+                rows[index] = self._row(role, spec, rows.shape[1:], turn, point)
         return feeds
 
-    def _row(self, role: Role, spec: InputSpec, shape: Shape, turn: int, longest: int) -> Array:
-        if role.kind is Kind.LENGTHS:
-            row = np.full(shape, math.ceil(longest * _FILLED[turn]))
+    def _row(self, role: Role, spec: InputSpec, shape: Shape, turn: int, point: Point) -> Array:
+        layout = _SEQUENCES[turn % len(_SEQUENCES)]
+        if not self._may_pad_left:
+            layout = replace(layout, pads_left=False)
+        if role.kind in CARRIED:
+            return content.noise(self._random, shape)
+        if role.kind in DATA:
+            row = self._data(role, spec, shape, turn, layout)
+            return row if spec.dtype.kind == "f" else np.rint(row)
+        if role.kind is Kind.SETTING:
+            row = np.full(shape, role.values[0])
+        elif role.kind is Kind.LENGTHS:
+            row = np.full(shape, math.ceil(longest(self._inputs, point) * layout.filled))
         elif role.kind is Kind.POSITIONS:
-            row = np.broadcast_to(np.arange(shape[-1]) if shape else 0, shape)
+            row = self._positions(role, shape, layout, point)
         elif role.kind is Kind.MASK:
-            row = _with_silence(np.ones(shape), len(shape) - 1, _TOKENS_FILLED[turn])
-        elif role.kind is Kind.AUDIO and turn == _SPOKEN_TURN and math.prod(shape) > 1:
-            middle, swing = (role.high + role.low) / 2, (role.high - role.low) / 2
-            row = middle + swing * _syllables(self._random, math.prod(shape)).reshape(shape)
-        elif role.kind in _DATA:
-            row = self._signal(role, shape, turn)
-            row = row if spec.dtype.kind == "f" else np.rint(row)
-        elif role.kind is Kind.IDS and shape and turn:
-            row = self._text(role, shape, turn)
+            row = np.full(shape, role.values[0])
+            if shape:
+                # Behind a cache, the tokens of this step stand at the end, and are real.
+                stepping = past_length(self._inputs, self._roles, point) > 0
+                padded = replace(layout, pads_left=True) if stepping else layout
+                row[..., padded.padding(shape[-1])] = role.values[1]
         else:
-            row = np.asarray(self._random.integers(int(role.low), int(role.high) + 1, shape))
+            row = self._ids(role, spec.name, shape, turn, layout)
         return np.clip(row, role.low, role.high)
 
-    def _text(self, role: Role, shape: Shape, turn: int) -> Array:
-        """Ids spread as in real text, where special and frequent tokens have the lowest numbers.
+    def _positions(self, role: Role, shape: Shape, layout: _Sequence, point: Point) -> Array:
+        count = shape[-1] if shape else 1
+        start = max(past_length(self._inputs, self._roles, point), role.low)
+        if layout.late and self.late_positions:
+            start = max(
+                start, (_LATE_POSITION if role.high == UNBOUNDED else role.high) + 1 - count
+            )
+        return np.broadcast_to((start + np.arange(count)).reshape(shape[-1:]), shape)
 
-        Transformers park their largest activations on those tokens, so uniform ids miss them.
-        """
-        span = role.high - role.low + 2
-        row = role.low - 1 + np.floor(span ** self._random.random(shape))
-        last = math.ceil(shape[-1] * _TOKENS_FILLED[turn]) - 1
-        row[..., last] = role.low + _END_OF_TEXT[turn]
-        return _with_silence(row, len(shape) - 1, _TOKENS_FILLED[turn])
+    def _ids(self, role: Role, name: str, shape: Shape, turn: int, layout: _Sequence) -> Array:
+        low, high = int(role.low), int(role.high)
+        if turn and shape:
+            row = low + content.text(self._random, shape, high - low + 1)
+        else:
+            row = np.asarray(self._random.integers(low, high + 1, shape))
+        if layout.rare and name in self._rare:
+            places = row.reshape(-1)[turn % 2 if row.size > 1 else 0 :: 2]
+            places[:] = list(itertools.islice(self._rare[name], len(places)))
+        elif turn and shape:
+            end = shape[-1] if layout.pads_left else layout.padding(shape[-1]).start
+            row[..., end - 1] = low + 1 + turn % 6 // 4  # Where vocabularies put the end of a text.
+        if shape:
+            row[..., layout.padding(shape[-1])] = 0
+        return row
 
-    def _signal(self, role: Role, shape: Shape, turn: int) -> Array:
-        if not shape or max(shape) < 4:
-            return np.asarray(self._random.uniform(role.low, role.high, shape))
-        axis = int(np.argmax(shape))
-        unit: Array = self._random.random(shape, np.float32)
-        if _IS_TONE[turn]:
-            cycles = max(2.0, shape[axis] * self._random.uniform(0.01, 0.04))
-            time = np.linspace(0, cycles, shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
-            phases = self._random.random([1 if a == axis else n for a, n in enumerate(shape)])
-            tone = 0.5 + 0.5 * np.sin(2 * np.pi * (time + phases))
-            unit = (1 - _NOISE_FLOOR) * tone + _NOISE_FLOOR * unit
-        elif len(shape) == 2 and min(shape) >= 4:
-            axis = 1 - axis  # Either axis may be time, so each gets a turn.
-        return _with_silence(role.low + (role.high - role.low) * unit, axis, _FILLED[turn])
+    def _data(
+        self, role: Role, spec: InputSpec, shape: Shape, turn: int, layout: _Sequence
+    ) -> Array:
+        contents: Sequence[content.Content] = _CONTENTS[role.kind]
+        lap, place = divmod(turn, len(contents))
+        scale = role.scales[(place + lap) % len(role.scales)]
+        if self._plain or not shape or (role.kind is Kind.IMAGE and len(shape) < 2):
+            unit = content.noise(self._random, shape)
+        elif role.kind is Kind.IMAGE and channel_axis(spec) == -1 and len(shape) >= 3:
+            planes = (*shape[:-3], shape[-1], *shape[-3:-1])
+            unit = np.moveaxis(contents[place](self._random, planes), -3, -1)
+        else:
+            unit = contents[place](self._random, shape)
+        low, high = (_for_a_row(end, shape) for end in (scale.low, scale.high))
+        row = Scale(low, high).place(unit)
+        if role.kind is Kind.IMAGE or max(shape, default=0) < 4:
+            return row
+        if role.kind is Kind.AUDIO and not self._is_padded:
+            return row
+        # Beside a mask the sequence is the first axis. Otherwise each may be time, and gets a turn.
+        axes = [axis for axis, size in enumerate(shape) if size >= 4]
+        axis = axes[0 if self._is_padded else turn % len(axes)]
+        padding = (*[slice(None)] * axis, layout.padding(shape[axis]))
+        row[padding] = np.broadcast_to(np.clip(0, low, high), shape)[padding]
+        return row
 
 
-def _syllables(random: np.random.Generator, length: int) -> Array:
-    """Vowels in -1..1 with a falling pitch, each third one left out as a pause."""
-    size = min(length, _SYLLABLE)
-    parts = np.zeros((math.ceil(length / size), size))
-    for part in (part for index, part in enumerate(parts) if index % 3 != 2):
-        pitch = random.uniform(*_PITCHES) * np.linspace(1.1, 0.9, size)
-        orders = np.arange(1, _HARMONICS + 1)[:, None]
-        peaks = (random.uniform(*band) for band in _FORMANTS)
-        gain = sum(1 / (1 + ((orders * pitch - peak) / _PITCHES[0]) ** 2) for peak in peaks)
-        vowel = np.sum(gain / orders * np.sin(2 * np.pi * orders * np.cumsum(pitch)), 0)
-        noisy = vowel / np.abs(vowel).max() + _NOISE_FLOOR * random.uniform(-1, 1, size)
-        part[:] = noisy * np.hanning(size + 2)[1:-1] ** 0.5
-    return parts.reshape(-1)[:length]
+def _for_a_row(end: float | Array, shape: Shape) -> Array:
+    """One end of a scale, whose leading axes may stand for the batch."""
+    array = np.asarray(end, np.float64)
+    while array.ndim > len(shape):
+        array = array[0]
+    return array
 
 
-def _with_silence(row: Array, axis: int, filled: float) -> Array:
-    if row.ndim:
-        np.moveaxis(row, axis, 0)[math.ceil(row.shape[axis] * filled) :] = 0
-    return row
+def longest(inputs: Inputs, point: Point) -> int:
+    """The size that a length refers to: that of a dynamic axis, if there is one."""
+    axes = [
+        (spec.is_open(axis), size)
+        for name, spec in inputs.items()
+        for axis, size in enumerate(point[name])
+        if axis != (spec.batch_axis or 0)
+    ]
+    return max(axes, default=(False, 1))[1]
+
+
+def _rare_ids(role: Role, constants: Mapping[str, Array]) -> list[int]:
+    tables = [constants[name] for name in role.tables if name in constants]
+    rows = (content.extreme_rows(t) for t in tables if t.dtype.kind == "f" and t.size)
+    return [row for some in rows for row in some if role.low <= row <= role.high]

@@ -32,6 +32,9 @@ class InputSpec:
         size = self.shape[self.batch_axis]
         return size if isinstance(size, int) else None
 
+    def is_open(self, axis: int) -> bool:
+        return self.shape is None or not isinstance(self.shape[axis], int)
+
     def check(self, shape: Shape, source: str, free_axis: int | None = None) -> None:
         if self.shape is None:
             return

@@ -1,14 +1,13 @@
 """Optimisation profiles, checked against the model's inputs."""
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from trtbisect.core.arrays import Shape, shape_text
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.options import Shapes
-from trtbisect.samples.flags import parse_shapes
+from trtbisect.samples.flags import matching, parse_shapes
 from trtbisect.samples.inputs import Inputs, unknown_input
 
 Point = Mapping[str, Shape]
@@ -40,6 +39,11 @@ class Profile:
             for name in self.opt
         )
 
+    @classmethod
+    def spanning(cls, seen: Sequence[Point], usual: Point, inputs: Inputs) -> "Profile":
+        span = cls({}, {}, {}).completed(inputs, seen)
+        return cls(span.min, {name: usual[name] for name in span.opt}, span.max)
+
     def completed(self, inputs: Inputs, seen: Iterable[Point]) -> "Profile":
         """For just the dynamic inputs; those that it leaves out span the shapes in `seen`."""
         low, opt, high = map(dict, self.points)
@@ -68,9 +72,7 @@ def resolve_point(shapes: Shapes, flag: str, inputs: Inputs) -> dict[str, Shape]
     for pattern in sorted(parsed, key=lambda name: name in inputs):
         if not pattern and len(inputs) != 1:
             raise InputError(f"{flag} needs a name before the shape: one of {listed(inputs)}.")
-        wildcard = re.escape(pattern or "*").replace(r"\*", ".*", 1)
-        names = [pattern] if pattern in inputs else [n for n in inputs if re.fullmatch(wildcard, n)]
-        if not names:
+        if not (names := matching(pattern, inputs)):
             raise unknown_input(pattern, flag, inputs)
         for name in names:
             inputs[name].check(parsed[pattern], flag)

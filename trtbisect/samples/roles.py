@@ -1,38 +1,51 @@
-"""Work out from the graph what an input is: data, token ids, a mask, lengths or a setting."""
+"""Work out what each input is: from the graph where it shows, else from its type and name."""
 
 import re
 from dataclasses import dataclass
-from enum import Enum, auto
 
+import numpy as np
+
+from trtbisect.core.errors import InputError
+from trtbisect.core.options import Kind
 from trtbisect.graph import ops
-from trtbisect.graph.flow import Flow, reads_values, sequence_lengths
+from trtbisect.graph.flow import Flow
+from trtbisect.samples import scales
+from trtbisect.samples.clues import Clues
 from trtbisect.samples.inputs import InputSpec
+from trtbisect.samples.scales import Preamble, Scale
+from trtbisect.samples.state import can_feed, fed_back
 
+DATA = (Kind.IMAGE, Kind.AUDIO, Kind.FEATURES)
+CARRIED = (Kind.STATE, Kind.CACHE)
+UNBOUNDED = 1 << 30
+AUDIO_NAME = re.compile("(?i)audio|wav|pcm|speech|input_values")
+SAMPLE_RATE = re.compile(r"(?i)sr|sampl\w*rate")
 
-class Kind(Enum):
-    DATA = auto()
-    AUDIO = auto()
-    IDS = auto()
-    MASK = auto()
-    POSITIONS = auto()
-    LENGTHS = auto()
-    SETTING = auto()
+_LENGTH_NAME = re.compile(r"len(gth)?s?($|[^a-z])")
+_AUDIO_FROM = 4096
+_MOST_SETTINGS = 4
+_SMALLEST_SIDE = 8
+_TIME_STEPS = (999, 1, 500)
 
 
 @dataclass(frozen=True)
 class Role:
     kind: Kind
+    told_by: str
+    """graph, name, shape or flag."""
     low: float = 0
     high: float = 1
-
-
-AUDIO_NAME = re.compile("(?i)audio|wav|pcm|speech|input_values")
-
-_SAMPLE_RATE = re.compile(r"sr|sampl\w*rate")
-_LONGEST = 1 << 30
-_AUDIO_FROM = 4096
-_MOST_SETTINGS = 4
-_KEEPS_VALUES = ops.LAYOUT | {"Cast", "Expand", "Concat", "Tile", "Where", "Pad", "Clip"}
+    """The least and the most that whole numbers may be."""
+    values: tuple[float, ...] = ()
+    """A setting's, the usual one first. A mask's for a real and for a padded position."""
+    scales: tuple[Scale, ...] = ()
+    """The ranges in which data is generated."""
+    scale_told_by: str | None = None
+    """graph, type or flag. None where the scales are mere conventions."""
+    tables: tuple[str, ...] = ()
+    """The embeddings that ids are looked up in."""
+    output: str | None = None
+    """The output that holds a state's next value."""
 
 
 def holds_flags(spec: InputSpec) -> bool:
@@ -41,69 +54,156 @@ def holds_flags(spec: InputSpec) -> bool:
     return spec.dtype.kind == "b" or ("mask" in spec.name.lower() and may_be_mask)
 
 
-def role_of(spec: InputSpec, flow: Flow) -> Role:
+def channel_axis(spec: InputSpec) -> int | None:
+    """Of an image, counted from the end: -3 for planes, and -1 for interleaved channels."""
+    shape = spec.shape or ()
+    for axis, sides in ((-3, shape[-2:]), (-1, shape[-3:-1])) if len(shape) >= 3 else ():
+        if shape[axis] in (1, 3) and all(_may_be_side(size) for size in sides):
+            return axis
+    return -3 if len(shape) == 4 and not any(isinstance(s, int) for s in shape[1::2]) else None
+
+
+def _may_be_side(size: object) -> bool:
+    if isinstance(size, int):
+        return size >= _SMALLEST_SIDE
+    return not re.search("(?i)seq|token|time|frame", str(size))
+
+
+def role_of(spec: InputSpec, flow: Flow, kind: Kind | None = None) -> Role:
+    """`kind` is the user's word, which spares the guess."""
+    clues = Clues(spec.name, flow)
+    kind, told_by = (kind, "flag") if kind else _guess(spec, flow, clues)
+    if kind in DATA:
+        likely, scale_told_by = _scales(kind, spec, flow)
+        return Role(kind, told_by, scales=likely, scale_told_by=scale_told_by)
+    if kind in CARRIED:
+        return Role(kind, told_by, output=_next_value(spec, flow))
+    if kind is Kind.MASK:
+        marks_padding = re.search("(?i)pad", spec.name) and spec.dtype.kind == "b"
+        return Role(kind, told_by, values=(0, 1) if marks_padding else (1, 0))
+    if kind is Kind.SETTING:
+        return Role(kind, told_by, -UNBOUNDED, UNBOUNDED, _settings(spec, clues))
+    if kind is Kind.LENGTHS:
+        return Role(kind, told_by, 1, UNBOUNDED)
+    most = clues.choices - 1 if clues.choices else UNBOUNDED if kind is Kind.POSITIONS else 1
+    tables = (node.inputs[0] for node in clues.lookups if not node.attribute("axis"))
+    return Role(kind, told_by, 0, most, tables=tuple(tables))
+
+
+def _guess(spec: InputSpec, flow: Flow, clues: Clues) -> tuple[Kind, str]:
     name, rank = spec.name.lower(), len(spec.shape or (None, None))
-    if holds_flags(spec):
-        return Role(Kind.MASK if rank > 1 else Kind.SETTING, 0 if rank > 1 else 1, 1)
-    choices = _choices(spec, flow)
-    if choices is not None and (spec.dtype.kind != "f" or choices.kind is Kind.IDS):
-        return Role(Kind.POSITIONS, 0, choices.high) if "position" in name else choices
-    if spec.dtype.kind == "f" and _sets_a_pace(spec, flow):
-        return Role(Kind.SETTING, 1, 1)
-    if spec.dtype.kind == "f":
-        return Role(Kind.AUDIO, -1, 1) if _sounds_like_audio(spec, flow) else Role(Kind.DATA)
-    if "position" in name:
-        return Role(Kind.POSITIONS, 0, _LONGEST)
-    if _SAMPLE_RATE.fullmatch(name):
-        return Role(Kind.SETTING, 16000, 16000)
-    if "len" in name and rank <= 2:
-        return Role(Kind.LENGTHS, 1, _LONGEST)
-    if re.search("size|shape", name):
-        return Role(Kind.SETTING, 64, 64)
-    if spec.dtype.itemsize == 1 or rank > 2:
-        return Role(Kind.DATA, 0, 127 if spec.dtype == "int8" else 255)
-    return Role(Kind.IDS) if rank > 1 else Role(Kind.SETTING, 1, 1)
-
-
-def _sets_a_pace(spec: InputSpec, flow: Flow) -> bool:
-    """A few factors that scale a length, as a voice's speed does. Near zero, it has no end."""
-    sizes = spec.shape if spec.shape is not None else [None]
-    if not all(isinstance(size, int) and size <= _MOST_SETTINGS for size in sizes):
-        return False
-    scaled = flow.downstream([spec.name], lambda n: reads_values(n) and n.op not in ops.MATRIX)
-    return any(flow.nodes[name].inputs[0] in scaled for name in flow.length_roundings)
-
-
-def _sounds_like_audio(spec: InputSpec, flow: Flow) -> bool:
-    has_rate = any(map(_SAMPLE_RATE.fullmatch, flow.model.graph.inputs))
-    if AUDIO_NAME.search(spec.name) or (has_rate and len(spec.shape or ()) == 2):
-        return True
-    sizes = sorted(size for size in spec.shape or () if isinstance(size, int))
-    return bool(sizes) and sizes[-1] >= _AUDIO_FROM and sum(sizes[:-1]) <= 2
-
-
-def _choices(spec: InputSpec, flow: Flow) -> Role | None:
-    """The values that the graph can look up or tell apart."""
-    constants = flow.model.constants
-    same = flow.downstream(
-        [spec.name], lambda node: node.op in _KEEPS_VALUES and node.op != "Gather"
+    is_float = spec.dtype.kind == "f"
+    few = spec.shape is not None and all(
+        isinstance(size, int) and size <= _MOST_SETTINGS for size in spec.shape
     )
-    tables, settings = [], []
-    for node in (node for name in sorted(same) for node in flow.consumers(name)):
-        others = [constants[name] for name in node.inputs if name in constants]
-        if sequence_lengths(node) in same:
-            return Role(Kind.LENGTHS, 1, _LONGEST)
-        if node.op == "Gather" and node.inputs[1] in same:
-            shape = flow.model.type_of(node.inputs[0]).shape
-            if shape and isinstance(rows := shape[node.attribute("axis", 0)], int):
-                tables.append(rows)
-        elif node.op == "OneHot" and node.inputs[1] in constants:
-            tables.append(int(constants[node.inputs[1]].item()))
-        elif node.op == "Equal" and others and others[0].dtype.kind in "iuf":
-            if others[0].size > 2 and others[0].min() == 0:
-                tables.append(int(others[0].max()) + 1)
-            elif others[0].size == 1 and not spec.shape:
-                settings.append(others[0].item())
-    if tables:
-        return Role(Kind.IDS, 0, min(tables) - 1)
-    return Role(Kind.SETTING, max(settings), max(settings)) if settings else None
+    single = rank <= 1 or set(spec.shape or [None]) == {1}
+    if holds_flags(spec):
+        told_by = "shape" if spec.dtype.kind == "b" else "name"
+        return Kind.SETTING if single and (few or spec.dtype.kind == "b") else Kind.MASK, told_by
+    if spec.name in fed_back(flow):
+        grows = any(spec.is_open(axis) for axis in range(rank) if axis != spec.batch_axis)
+        return Kind.CACHE if grows else Kind.STATE, "graph"
+    if clues.counts and (not is_float or rank == 1):
+        return Kind.LENGTHS, "graph"
+    if single and (few or not is_float) and clues.thresholds(*ops.COMPARISONS):
+        return Kind.LENGTHS if _LENGTH_NAME.search(name) else Kind.SETTING, "graph"
+    if clues.choices and (clues.lookups or not is_float):
+        return Kind.POSITIONS if re.search("pos(ition|_)", name) else Kind.IDS, "graph"
+    if "position" in name and not is_float:
+        return Kind.POSITIONS, "name"
+    if (single or not is_float) and rank <= 2 and clues.sets_an_angle and (few or rank == 2):
+        return Kind.SETTING if single else Kind.POSITIONS, "graph"
+    if is_float:
+        return (Kind.SETTING, "graph") if few and clues.sets_a_pace else _data(spec, flow, clues)
+    if SAMPLE_RATE.fullmatch(name) or re.search("size|shape", name):
+        return Kind.SETTING, "name"
+    if _LENGTH_NAME.search(name) and rank <= 2:
+        return Kind.LENGTHS, "name"
+    if rank > 1 and spec.dtype.itemsize > 2 and clues.masks:
+        return Kind.MASK, "graph"
+    if rank > 2 or (spec.dtype.itemsize <= 2 and not few) or clues.filtered_as_a_wave:
+        return _data(spec, flow, clues)
+    return Kind.IDS if rank > 1 else Kind.SETTING, "shape"
+
+
+def _data(spec: InputSpec, flow: Flow, clues: Clues) -> tuple[Kind, str]:
+    shape = spec.shape if spec.shape is not None else (None, None)
+    sizes = sorted(size for size in shape if isinstance(size, int))
+    # A wave has one long axis, beside the batch and at most two channels.
+    long = [s for axis, s in enumerate(shape) if axis != spec.batch_axis and s not in (1, 2)]
+    if len(long) == 1 or (len(shape) == 1 and not long):
+        if clues.filtered_as_a_wave:
+            return Kind.AUDIO, "graph"
+        if sizes and sizes[-1] > 2 and clues.read_whole(sizes[-1]):
+            return Kind.FEATURES, "graph"
+        has_rate = any(map(SAMPLE_RATE.fullmatch, flow.model.graph.inputs))
+        if AUDIO_NAME.search(spec.name) or has_rate:
+            return Kind.AUDIO, "name"
+        if Preamble.of(spec.name, flow).named_format() is scales.PCM:
+            return Kind.AUDIO, "graph"
+        if spec.dtype == np.int16 or (sizes and sizes[-1] >= _AUDIO_FROM and sizes[-1] % 512):
+            return Kind.AUDIO, "shape"
+    if channel_axis(spec) is not None and len(shape) > 3:
+        return Kind.IMAGE, "shape"
+    if len(shape) >= 3 and re.search("(?i)im(a?g|$)|pixel|frame$|photo|scan", spec.name):
+        return (Kind.IMAGE, "name") if channel_axis(spec) else (Kind.FEATURES, "shape")
+    # With a batch of one, three axes are as often a sequence of features as a grey picture.
+    return Kind.IMAGE if len(shape) == 3 and 3 in shape[::2] and channel_axis(spec) else (
+        Kind.FEATURES
+    ), "shape"
+
+
+def _scales(kind: Kind, spec: InputSpec, flow: Flow) -> tuple[tuple[Scale, ...], str | None]:
+    preamble = Preamble.of(spec.name, flow)
+    if spec.dtype.kind in "iu" and spec.dtype.itemsize <= 2:
+        limits = np.iinfo(spec.dtype)
+        return (Scale(limits.min, limits.max),), "type"
+    read = {Kind.IMAGE: preamble.of_an_image, Kind.AUDIO: preamble.of_a_sound}
+    if shown := preamble.named_format() or read.get(kind, preamble.of_features)():
+        return (shown,), "graph"
+    if spec.dtype.kind != "f":
+        return (scales.PCM if kind is Kind.AUDIO else scales.BYTE,), "type"
+    if kind is Kind.AUDIO:
+        return (scales.SIGNED,), None
+    return (scales.UNIT, scales.STANDARD_IMAGE if kind is Kind.IMAGE else scales.STANDARD), None
+
+
+def _settings(spec: InputSpec, clues: Clues) -> tuple[float, ...]:
+    """A value on each side of everything that the graph compares it with."""
+    if spec.dtype.kind == "b" or "mask" in spec.name.lower():
+        return (1, 0)
+    equal = clues.thresholds("Equal")
+    if SAMPLE_RATE.fullmatch(spec.name):
+        return tuple(dict.fromkeys([16000, *equal, *([8000] if equal else [])]))
+    values = list(equal)
+    for bound in clues.thresholds(*ops.COMPARISONS - {"Equal"}):
+        step = (abs(bound) / 2 or 0.5) if spec.dtype.kind == "f" else 1
+        values += [bound + step, bound - step]
+    if equal or clues.made_boolean:
+        values += [next(value for value in range(len(equal) + 1) if value not in equal)]
+        values += [1] * clues.made_boolean
+    if values:
+        return tuple(dict.fromkeys(v for v in values if v >= 0 or spec.dtype.kind != "u"))
+    if clues.sets_an_angle and not clues.sets_a_pace:
+        return _TIME_STEPS
+    return (64,) if re.search("(?i)size|shape", spec.name) else (1,)
+
+
+def _next_value(spec: InputSpec, flow: Flow) -> str:
+    pairs, model = fed_back(flow), flow.model
+    if spec.name in pairs:
+        return pairs[spec.name]
+    following = flow.downstream([spec.name]) - set(pairs.values())
+    fitting = [o for o in model.graph.outputs if o in following and can_feed(o, spec.name, model)]
+    if not fitting:
+        raise InputError(
+            f"No output follows from {spec.name!r} and has its shape, so it cannot be fed back. "
+            "Give it another --role."
+        )
+    # Models list their states in the same order on both sides, and after their results.
+    inputs = model.graph.inputs
+    later = inputs[inputs.index(spec.name) + 1 :]
+    alike = sum(
+        name not in pairs and model.type_of(name) == model.type_of(spec.name) for name in later
+    )
+    return fitting[max(len(fitting) - 1 - alike, 0)]

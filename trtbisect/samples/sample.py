@@ -1,10 +1,13 @@
 """One run's worth of inputs, and a set of those."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trtbisect.core.arrays import Arrays, Shape, shapes_of, size_of
 from trtbisect.samples.inputs import Inputs, batch_size
+from trtbisect.samples.profiles import Profile
+from trtbisect.samples.roles import Role
+from trtbisect.samples.scales import hull
 from trtbisect.system.store import ArrayStore, Stored
 
 
@@ -26,11 +29,45 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """Inputs that the model may well meet, though nothing shows that it will."""
+
+    label: str
+    samples: Sequence[Sample]
+    varied: Sequence[str]
+    """The inputs that make it differ."""
+    bounds: tuple[float, float] | None = None
+    """Their range, if it is the scale that differs."""
+    same_results: bool = False
+    """The model undoes the difference, as one that normalises its input does."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Steps of a recurrent model, each of which takes the state that the one before it left."""
+
+    steps: Sequence[Sample]
+    fed_back: Mapping[str, str]
+    """The output for each input that is a state."""
+
+
+@dataclass(frozen=True)
 class SampleSet:
     samples: list[Sample]
     count: int
     """How many were supplied or generated, before any regrouping."""
     generated: bool
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    """The range of each generated input that holds data, as opposed to ids or a mask."""
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    """Of the inputs for which values were made up or scaled."""
     notes: tuple[str, ...] = ()
+    profile: Profile | None = None
+    """A guess, where no flag gave one."""
+    guessed_sizes: Sequence[str] = ()
+    """The inputs with a size that neither a flag nor a sample gave."""
+    alternatives: Sequence[Alternative] = ()
+    episode: Episode | None = None
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """That of each input which holds data, as opposed to ids or a mask."""
+        return {name: hull(role.scales) for name, role in self.roles.items() if role.scales}

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 
 from trtbisect.core.errors import InputError
+from trtbisect.core.options import Kind
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Dimension
 from trtbisect.samples.inputs import Inputs, InputSpec, batch_size, named_sizes
 from trtbisect.samples.profiles import Point
-from trtbisect.samples.roles import AUDIO_NAME, Kind, Role
+from trtbisect.samples.roles import AUDIO_NAME, DATA, SAMPLE_RATE, Role
 
 _TOKEN_COUNTS = (64, 32, 16, 8, 128, 77, 4, 1)
 _SPOKEN_TOKENS = 16
@@ -18,30 +20,125 @@ _IMAGE_SIDES = (224, 256, 512, 640, 48, 32, 384, 64)
 _VOLUME_SIDES = (32, 64, 16, 96, 128, 8, 48, 1)
 
 
+class Axis(Enum):
+    """What a dynamic axis counts."""
+
+    BATCH = auto()
+    LENGTH = auto()
+    PAST = auto()
+    TOTAL = auto()
+    """A mask's, which covers the cache and the new tokens."""
+    SIDE = auto()
+    OTHER = auto()
+
+
+def open_axes(inputs: Inputs, roles: Mapping[str, Role], flow: Flow) -> dict[tuple[str, int], Axis]:
+    caches = {name: _cache_axis(inputs[name]) for name in roles if roles[name].kind is Kind.CACHE}
+    # A mask that shares an axis with data, as an encoder's does, has nothing to do with the cache.
+    of_data = {
+        size
+        for name, spec in inputs.items()
+        if roles[name].kind in DATA
+        for size in spec.shape or ()
+    } - {None}
+    axes = {}
+    for name, spec in inputs.items():
+        role, rank = roles[name], len(spec.shape or ())
+        for axis, symbol in enumerate(spec.shape or ()):
+            if isinstance(symbol, int):
+                continue
+            if caches.get(name) == axis:
+                kind = Axis.PAST
+            elif axis == spec.batch_axis and (rank > 1 or role.kind is not Kind.POSITIONS):
+                kind = Axis.BATCH
+            elif _required_size(spec, axis, flow) or "channel" in str(symbol).lower():
+                kind = Axis.OTHER
+            elif caches and role.kind is Kind.MASK and axis == rank - 1 and symbol not in of_data:
+                kind = Axis.LENGTH if "encoder" in name else Axis.TOTAL
+            elif role.kind in (Kind.IMAGE, Kind.FEATURES) and rank > 3:
+                kind = Axis.LENGTH if "seq" in str(symbol).lower() else Axis.SIDE
+            else:
+                kind = Axis.OTHER if role.kind in (Kind.CACHE, Kind.SETTING) else Axis.LENGTH
+            axes[name, axis] = kind
+    return axes
+
+
+def _cache_axis(spec: InputSpec) -> int | None:
+    """The one that is named as a length, or else the last that is open."""
+    shape = spec.shape or ()
+    axes = [axis for axis in range(len(shape)) if spec.is_open(axis) and axis != spec.batch_axis]
+    named = [axis for axis in axes if re.search("(?i)past|seq|len", str(shape[axis]))]
+    return max(named or axes, default=None)
+
+
+def past_length(inputs: Inputs, roles: Mapping[str, Role], point: Point) -> int:
+    """How many tokens the first cache holds, of those that `point` has a shape for."""
+    for name, role in roles.items():
+        if role.kind is Kind.CACHE and name in point:
+            axis = _cache_axis(inputs[name])
+            return 0 if axis is None else point[name][axis]
+    return 0
+
+
+def new_tokens(roles: Mapping[str, Role], point: Point) -> int:
+    """How many tokens one step adds to a cache."""
+    for kind in (Kind.POSITIONS, Kind.IDS, Kind.FEATURES):
+        for name, shape in point.items():
+            if roles[name].kind is kind and len(shape) > (kind is not Kind.POSITIONS):
+                return shape[-2 if kind is Kind.FEATURES else -1]
+    return 1
+
+
 def guesses(given: Point, inputs: Inputs, roles: Mapping[str, Role], flow: Flow) -> list[Point]:
     """Complete points that agree with `given`, the likeliest first."""
-    known = named_sizes(inputs, given)
-    batch = batch_size(inputs, given) or 1
-    points: list[Point] = []
+    axes = open_axes(inputs, roles, flow)
     attempts = list(range(len(_TOKEN_COUNTS)))
     if flow.length_roundings and any(role.kind is Kind.IDS for role in roles.values()):
         # A voice turns each token into thousands of samples.
         attempts.insert(0, _TOKEN_COUNTS.index(_SPOKEN_TOKENS))
-    for attempt in attempts:
-        symbols = dict(known)
-        point = {
-            name: given[name]
-            if name in given
-            else tuple(_sizes(spec, roles[name], flow, symbols, batch, attempt))
-            for name, spec in inputs.items()
-        }
-        if point not in points:
-            points.append(point)
+    points: list[Point] = []
+    # Some decoders are exported for later steps only, and cannot take an empty cache.
+    for least_past in (0, 1) if Axis.PAST in axes.values() else (0,):
+        for attempt in attempts:
+            symbols = named_sizes(inputs, given)
+            point = dict(given)
+            for name, spec in inputs.items():
+                if name not in given:
+                    sizes = _sizes(spec, inputs, roles[name], flow, axes, symbols, given, attempt)
+                    point[name] = tuple(sizes)
+            tokens = new_tokens(roles, point)
+            totals = [given[n][a] for (n, a), k in axes.items() if k is Axis.TOTAL and n in given]
+            past = past_length(inputs, roles, given) or max(
+                [least_past, *(t - tokens for t in totals)]
+            )
+            left_out = {place: kind for place, kind in axes.items() if place[0] not in given}
+            point = resized(point, left_out, {Axis.PAST: past, Axis.TOTAL: past + tokens})
+            point = {name: point[name] for name in inputs}
+            if point not in points:
+                points.append(point)
     return points
 
 
+def resized(
+    point: Point, axes: Mapping[tuple[str, int], Axis], sizes: Mapping[Axis, int]
+) -> dict[str, tuple[int, ...]]:
+    return {
+        name: tuple(
+            sizes.get(axes.get((name, a), Axis.OTHER), size) for a, size in enumerate(shape)
+        )
+        for name, shape in point.items()
+    }
+
+
 def _sizes(
-    spec: InputSpec, role: Role, flow: Flow, symbols: dict[Dimension, int], batch: int, attempt: int
+    spec: InputSpec,
+    inputs: Inputs,
+    role: Role,
+    flow: Flow,
+    axes: Mapping[tuple[str, int], Axis],
+    symbols: dict[Dimension, int],
+    given: Point,
+    attempt: int,
 ) -> Iterator[int]:
     if spec.shape is None:
         raise InputError(
@@ -50,10 +147,15 @@ def _sizes(
     for axis, symbol in enumerate(spec.shape):
         if isinstance(symbol, int):
             yield symbol
-        elif axis == spec.batch_axis:
-            yield symbols.get(symbol, batch)
+        elif (kind := axes[spec.name, axis]) is Axis.BATCH:
+            yield symbols.get(symbol, batch_size(inputs, given) or 1)
+        elif kind in (Axis.PAST, Axis.TOTAL) or role.kind is Kind.CACHE:
+            yield 1
+        elif "past" in str(symbol).lower() and not re.search(r"\+|total", str(symbol)):
+            yield symbols.get(symbol, 0)  # No output fills it, and empty it agrees with any mask.
         else:
-            size = _required_size(spec, axis, flow) or _usual_size(spec, role, symbol, attempt)
+            lengths = _usual_sizes(spec, role, kind, symbol, inputs)
+            size = _required_size(spec, axis, flow) or lengths[attempt % len(lengths)]
             yield size if symbol is None else symbols.setdefault(symbol, size)
 
 
@@ -70,16 +172,18 @@ def _required_size(spec: InputSpec, axis: int, flow: Flow) -> int | None:
     return None
 
 
-def _usual_size(spec: InputSpec, role: Role, symbol: Dimension, attempt: int) -> int:
-    name, rank = str(symbol).lower(), len(spec.shape or ())
-    if "channel" in name:
-        return 3 if rank > 3 else 1
-    if "past" in name and not re.search(r"\+|total", name):
-        return 0  # An empty cache agrees with any length of mask.
-    if role.kind is Kind.AUDIO and AUDIO_NAME.search(spec.name) and rank <= 3:
-        return _AUDIO_LENGTHS[attempt]
-    if role.kind is Kind.AUDIO or (role.kind is Kind.DATA and rank <= 2):
-        return _SIGNAL_LENGTHS[attempt]
-    if role.kind is Kind.DATA and rank > 3 and "seq" not in name:
-        return (_IMAGE_SIDES if rank == 4 else _VOLUME_SIDES)[attempt]
-    return _TOKEN_COUNTS[attempt]
+def _usual_sizes(
+    spec: InputSpec, role: Role, kind: Axis, symbol: Dimension, inputs: Inputs
+) -> tuple[int, ...]:
+    rank = len(spec.shape or ())
+    if "channel" in str(symbol).lower():
+        return (3 if rank > 3 else 1,)
+    if kind is Axis.SIDE:
+        return _IMAGE_SIDES if rank == 4 else _VOLUME_SIDES
+    if role.kind is Kind.AUDIO:
+        # A model that is told the rate, and not named for audio, streams it in short windows.
+        streams = any(map(SAMPLE_RATE.fullmatch, inputs)) and not AUDIO_NAME.search(spec.name)
+        return _SIGNAL_LENGTHS if streams else _AUDIO_LENGTHS
+    if role.kind is Kind.IMAGE:
+        return _IMAGE_SIDES
+    return _SIGNAL_LENGTHS if role.kind is Kind.FEATURES and rank <= 2 else _TOKEN_COUNTS

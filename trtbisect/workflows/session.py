@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from trtbisect.backends.emulate import Emulator
-from trtbisect.core.arrays import Arrays, Extent, is_fp32
 from trtbisect.core.errors import InputError, TrtbisectError
 from trtbisect.core.files import scratch_folder
 from trtbisect.core.findings import Cause, Finding
@@ -23,14 +22,11 @@ from trtbisect.platforms.targets import resolve_target
 from trtbisect.reference.cases import Case, Reference
 from trtbisect.reference.evidence import one_per_origin
 from trtbisect.reference.prepared import PreparedModel
-from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.walk import Executor
 from trtbisect.samples.collect import Collector
-from trtbisect.samples.flags import parse_ranges, trtexec_shapes
-from trtbisect.samples.given import keep_given, read_given
+from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.profiles import Point, Profile, resolve_profiles
 from trtbisect.samples.regroup import batch_of
-from trtbisect.samples.sample import Sample, SampleSet
+from trtbisect.samples.sample import SampleSet
 from trtbisect.search.planner import Planner
 from trtbisect.search.repair import AIM
 from trtbisect.system.store import ArrayStore
@@ -119,7 +115,14 @@ class Session:
         """The user's files, which no output may replace."""
         profiles, points = resolve_profiles(prepared.inputs, options.shape_bounds, options.shapes)
         self.collector = Collector(
-            prepared.flow, prepared.inputs, prepared.half_inputs, profiles, points, store
+            prepared.flow,
+            prepared.analysed,
+            prepared.inputs,
+            prepared.half_inputs,
+            profiles,
+            points,
+            store,
+            options,
         )
         results = [target.name for target in prepared.targets]
         self.emulator = Emulator(prepared.converter, results, options.timeout, options.accumulate)
@@ -130,16 +133,9 @@ class Session:
         fork.collector = replace(fork.collector, profiles=(), points=points)
         return fork
 
-    def given_samples(self) -> list[Sample]:
-        """The user's own, as they came. Empty if there are none."""
-        if not self.options.has_samples:
-            return []
-        inputs, half_inputs = self.prepared.inputs, self.prepared.half_inputs
-        return keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
-
     def start(self) -> None:
-        if given := self.given_samples():
-            self.use(self.collector.supplied(given, self.accepts))
+        if self.options.has_samples:
+            self.use(self.collector.supplied(self.collector.given()))
             return
         self.use(self._generate(plain=False))
         faults = self.fp32_faults()
@@ -160,16 +156,7 @@ class Session:
         self.reference.add(sorted(samples.samples, key=lambda sample: sample.size), self.progress)
 
     def _generate(self, plain: bool) -> SampleSet:
-        options = self.options
-        ranges = {} if options.val_range is None else parse_ranges(options.val_range)
-        return self.collector.generated(ranges, options.seed, plain, self.accepts)
-
-    def accepts(self, feeds: Arrays) -> bool:
-        try:
-            results = Executor(self.prepared.analysed, self.options.timeout).walk(feeds)
-        except KernelError:
-            return False
-        return not any(is_fp32(result) and Extent.of(result).has_nan for result in results.values())
+        return self.collector.generated(plain)
 
     def fp32_faults(self) -> list[Finding]:
         return one_per_origin(self.reference.survey.non_finite.findings, self.prepared.flow)
@@ -190,7 +177,7 @@ class Session:
     def profiles(self) -> list[Profile]:
         """What an engine needs: the user's profiles, completed from the samples."""
         seen = [sample.shapes for sample in self.samples.samples]
-        given = self.collector.profiles or [Profile({}, {}, {})]
+        given = self.collector.profiles or [self.samples.profile or Profile({}, {}, {})]
         return [profile.completed(self.prepared.inputs, seen) for profile in given]
 
     def telling_case(self) -> Case:

@@ -84,12 +84,12 @@ class Grid:
             grid.with_batch(point, least, self._inputs) for point in session.collector.points
         )
         points = list({trtexec_shapes(point): point for point in resized}.values())
-        if given := session.given_samples():
+        if session.options.has_samples:
             if axes:
                 raise InputError(
                     "--axis is for generated inputs. Supply samples of each size instead."
                 )
-            pool = session.fork(points).collector.supplied(given, session.accepts)
+            pool = session.fork(points).collector.supplied(session.collector.given())
         else:
             pools = [self._generate(point) for point in points or [{}]]
             if axes:

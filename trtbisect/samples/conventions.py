@@ -1,0 +1,123 @@
+"""Which other scales might the data have? fp32 runs rule some out, and show others to be right."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbisect.core.arrays import Arrays, is_fp32
+from trtbisect.core.options import Kind
+from trtbisect.samples import scales
+from trtbisect.samples.inputs import InputSpec
+from trtbisect.samples.maker import Maker, Tried
+from trtbisect.samples.probe import Trace
+from trtbisect.samples.roles import DATA, channel_axis
+from trtbisect.samples.scales import Scale
+
+Draw = Callable[[Mapping[str, Scale], int], Arrays]
+"""The same content for the same number, with some inputs on the given scales."""
+
+_DEEP = (scales.TWELVE_BITS, scales.SIXTEEN_BITS)
+# Features have no conventions. These count only where the model's results do not depend on them.
+_ANY = (Scale(-4096, 4096), Scale(-2e-4, 2e-4), Scale(8192 - 4, 8192 + 4))
+# Past half, a model mostly returns the ends of its ranges, which no trained model does.
+_SATURATED = 0.5
+# A BatchNorm's input may deviate this many times more or less than it did in training.
+_FAMILIAR = 8
+# Results are the same if the scale moves them by less than this share of what the content does.
+_SAME = 0.3
+# A model is dead at a scale if the content moves its results by less than this share.
+_DEAD = 0.01
+
+
+@dataclass(frozen=True)
+class Convention:
+    names: Sequence[str]
+    scale: Scale
+    tried: Sequence[Tried]
+    same_results: bool
+
+
+def open_groups(maker: Maker) -> Iterator[list[str]]:
+    """Inputs of one kind whose scale nothing has told. They are taken to share it."""
+    for kind in DATA:
+        if names := [name for name in maker.named(kind) if not maker.roles[name].scale_told_by]:
+            yield names
+
+
+def by_statistics(maker: Maker, names: Sequence[str], draw: Draw, usual: Trace) -> Scale | None:
+    """The scale that the first BatchNorm was trained on, if that is far above the usual ones."""
+    if usual.spread is None or usual.spread > 1 / (2 * _FAMILIAR):
+        return None
+    kind = maker.roles[names[0]].kind
+    misses = {}
+    for scale in (scales.PCM,) if kind is Kind.AUDIO else (scales.BYTE, *_DEEP):
+        tried = maker.attempt(draw(dict.fromkeys(names, scale), 0))
+        if tried and (spread := tried.trace.spread):
+            misses[scale] = max(spread, 1 / spread)
+    best = min(misses, key=misses.__getitem__, default=None)
+    return best if best and misses[best] < _FAMILIAR / 2 else None
+
+
+def plausible(
+    maker: Maker, names: Sequence[str], draw: Draw, rows: int, deep: bool = False
+) -> Iterator[Convention]:
+    """Each with `rows` samples. `deep` says that pictures are known to have more than 8 bits."""
+    role = maker.roles[names[0]]
+
+    def run(scale: Scale, number: int) -> Tried | None:
+        return maker.attempt(draw(dict.fromkeys(names, scale), number))
+
+    home = scales.STANDARD if role.kind is Kind.FEATURES else role.scales[0]
+    usual, other = run(home, 0), run(home, 1)
+    if usual is None or other is None:
+        return
+    by_content = _distance(other.trace, usual.trace)
+    alive = by_content > _DEAD * _distance(None, usual.trace)
+    ignores_scale = False
+    for scale in _conventions(role.kind):
+        if scale in _DEEP and not (
+            deep or ignores_scale or _is_grey(maker.inputs[names[0]], usual)
+        ):
+            return
+        if (first := run(scale, 0)) is None:
+            continue
+        same = _distance(first.trace, usual.trace) < _SAME * by_content
+        ignores_scale |= same
+        if not same and (role.kind is Kind.FEATURES or (alive and _is_wild(first, usual))):
+            continue
+        more = (run(scale, number) for number in range(1, rows))
+        yield Convention(names, scale, [first, *filter(None, more)], same)
+        alive |= _distance(first.trace, usual.trace) > 0.5 * _distance(None, usual.trace)
+
+
+def _conventions(kind: Kind) -> Sequence[Scale]:
+    if kind is Kind.IMAGE:
+        return (scales.BYTE, *_DEEP)
+    return (scales.STANDARD_SOUND, scales.PCM) if kind is Kind.AUDIO else _ANY
+
+
+def _is_grey(spec: InputSpec, usual: Tried) -> bool:
+    """Scans and thermal or depth images have one channel, and more than 8 bits."""
+    axis = channel_axis(spec)
+    return axis is None or usual.feeds[spec.name].shape[axis] == 1
+
+
+def _is_wild(tried: Tried, usual: Tried) -> bool:
+    trace, before = tried.trace, usual.trace
+    unfamiliar = (trace.spread or 0) > _FAMILIAR * max(before.spread or 0, 1)
+    return unfamiliar or trace.saturation - before.saturation > _SATURATED * (1 - before.saturation)
+
+
+def _distance(trace: Trace | None, usual: Trace) -> float:
+    """Between the results, each on its own scale. None stands for zeros."""
+    total = 0.0
+    for name, array in usual.results.items():
+        if is_fp32(array) and array.size:
+            other = np.zeros_like(array) if trace is None else trace.results[name]
+            if other.shape != array.shape:
+                return np.inf
+            with np.errstate(all="ignore"):
+                gap, size = (np.nanmean(np.square(a, dtype=float)) for a in (other - array, array))
+            total += gap / size if 0 < size < np.inf else 0
+    return float(np.sqrt(total))

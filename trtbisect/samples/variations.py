@@ -1,0 +1,80 @@
+"""Ordinary variations of the user's samples, which the verdict does not rest on."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trtbisect.core.arrays import Array, Arrays, Extent
+from trtbisect.core.options import Kind
+from trtbisect.samples.flags import trtexec_shapes
+from trtbisect.samples.inputs import batch_size
+from trtbisect.samples.maker import Maker
+from trtbisect.samples.regroup import batch_of
+from trtbisect.samples.sample import Alternative, Sample
+from trtbisect.samples.sizes import Axis
+from trtbisect.samples.spans import Spans
+from trtbisect.samples.steps import steps_from
+from trtbisect.system.store import ArrayStore
+
+# The same voice across a room, and the same scene with a quarter of the light or of the shade.
+_QUIETER, _EXPOSURE = 1 / 30, 1 / 4
+
+
+def variations(samples: Sequence[Sample], maker: Maker, store: ArrayStore) -> Iterator[Alternative]:
+    source = max(samples, key=lambda sample: sample.size / (sample.batch or 1))
+    whole = source.load()
+    fixed = any(spec.fixed_batch for spec in maker.inputs.values())
+    feeds = whole if fixed or not source.batch else batch_of([(source, 0)], maker.inputs).load()
+    for label, changed in _changes(feeds, whole, maker):
+        changed = {name: np.asarray(array, feeds[name].dtype) for name, array in changed.items()}
+        if any(not np.array_equal(array, feeds[name]) for name, array in changed.items()):
+            varied = maker.set({**feeds, **changed}, {})
+            sample = Sample.keep(f"{source.label}, {label}", varied, maker.inputs, store)
+            yield Alternative(label, [sample], list(changed))
+
+
+def wider_shapes(samples: Sequence[Sample], maker: Maker, store: ArrayStore) -> Alternative | None:
+    inputs, axes = maker.inputs, maker.axes
+    varying = {kind for (n, a), kind in axes.items() if len({s.shapes[n][a] for s in samples}) > 1}
+    source = max(samples, key=lambda sample: sample.size / (sample.batch or 1))
+    batch = max(sample.batch or 1 for sample in samples)
+    free = set(axes.values()) - varying - {Axis.SIDE, Axis.OTHER}
+    if not free or any(spec.shape is None for spec in inputs.values()):
+        return None
+    one_row = Axis.BATCH in axes.values() and source.batch
+    maker.follow((batch_of([(source, 0)], inputs) if one_row else source).load())
+    assert maker.source is not None
+    if (usual := maker.attempt(maker.source)) is None:
+        return None
+    if Axis.PAST in free:
+        maker.memory = next(steps_from(maker, usual), None)
+    grows = free - {Axis.BATCH} if batch > 1 else free
+    spans = Spans(maker, usual, grows, batch)
+    ends = [usual, spans.smallest(), *(spans.largest() if grows else ())]
+    seen = [sample.shapes for sample in samples]
+    new = [
+        Sample.keep(f"{source.label} at {trtexec_shapes(end.point)}", end.feeds, inputs, store)
+        for end in ends
+        if end and end.point not in seen
+    ]
+    return Alternative("at other sizes", new, []) if new else None
+
+
+def _changes(feeds: Arrays, whole: Arrays, maker: Maker) -> Iterator[tuple[str, dict[str, Array]]]:
+    if sounds := maker.named(Kind.AUDIO):
+        yield "30 dB quieter", {name: feeds[name] * _QUIETER for name in sounds}
+        peaks = {name: Extent.of(feeds[name]).peak for name in sounds}
+        yield "at full scale", {name: feeds[name] / p for name, p in peaks.items() if 0 < p < 0.5}
+    if pictures := {name: Extent.of(whole[name]) for name in maker.named(Kind.IMAGE)}:
+        yield "brighter", {n: e.high - (e.high - feeds[n]) * _EXPOSURE for n, e in pictures.items()}
+        yield "darker", {n: e.low + (feeds[n] - e.low) * _EXPOSURE for n, e in pictures.items()}
+    point = {name: array.shape for name, array in feeds.items()}
+    masks = [name for name in maker.named(Kind.MASK) if np.isin(feeds[name], (0, 1)).all()]
+    if describing := [*masks, *maker.named(Kind.POSITIONS, Kind.LENGTHS)]:
+        # A sample that was repeated to the profile's length repeats its padding and positions too.
+        full = maker.generator.feeds(point)
+        longer = (name for name in describing if np.sum(full[name]) > np.sum(feeds[name]))
+        yield "filled to its full length", {name: full[name] for name in longer}
+    if masks and maker.named(Kind.IDS) and batch_size(maker.inputs, point):
+        padded = maker.generator.feeds(point, first_turn=1)
+        yield "padded on the left", {name: padded[name] for name in masks}
