@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polygraphy.json import save_json
 
+from tests.collecting import feeds_for, sample_set
 from tests.graphs import SELF_ATTENTION, noise, save
-from trtbisect import InputError, Options, Progress
+from trtbisect import InputError
 from trtbisect.cli.pasted import normalized, workspace_mib
 from trtbisect.samples.flags import parse_ranges, parse_shapes, trtexec_shapes
 from trtbisect.samples.grid import parse_profiles, parse_sizes
-from trtbisect.workflows.session import open_session
 
 SQUARE = "g (float[N, 8] x) => (float[N, 8] y) { [square] s = Mul(x, x) y = Sqrt(s) }"
 TEXT = """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 4] y) {
@@ -25,12 +25,6 @@ TEXT = """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, T, 
     last = Constant<value = int64[1] {2}>()
     keep = Unsqueeze(real, last)
     y = Mul(sum, keep) }"""
-
-
-def feeds_for(**options):
-    with open_session("model.onnx", Options(**options), Progress()) as session:
-        session.start()
-        return [{k: np.array(v) for k, v in s.load().items()} for s in session.samples.samples]
 
 
 @pytest.mark.parametrize(
@@ -202,18 +196,19 @@ def test_a_state_is_regrouped_along_its_own_batch_axis():
 
 def test_generated_text_fits_the_tables_and_has_padding():
     save(TEXT, table=noise(50, 4), positions=noise(20, 4))
-    feeds = feeds_for()
-    ids, masks = (np.concatenate([f[name] for f in feeds]) for name in feeds[0])
-    assert 8 <= ids.shape[1] <= 20
+    feeds = feeds_for()[-1]
+    ids, masks = feeds.values()
+    assert ids.shape == (8, 20)
     assert 0 <= ids.min() < 25 < ids.max() < 50
     assert set(masks.flat) == {0, 1}
-    assert masks[:, 0].all()
+    assert {(row[0], row[-1]) for row in masks} == {(1, 1), (0, 1), (1, 0)}
 
 
 def test_an_input_that_the_flags_leave_out_follows_the_others():
     save(TEXT, table=noise(50, 4), positions=noise(20, 4))
     feeds = feeds_for(min_shapes="input_ids:1x3", max_shapes={"input_ids": (4, 9)})
-    assert [feed["attention_mask"].shape for feed in feeds] == [(1, 3), (4, 9)]
+    assert {feed["attention_mask"].shape for feed in feeds} == {(1, 3), (4, 9)}
+    assert all(feed["attention_mask"].shape == feed["input_ids"].shape for feed in feeds)
 
 
 def test_generated_data_has_silence_unless_the_range_forbids_it():
@@ -272,10 +267,11 @@ def test_a_voice_speaks_a_short_text_at_its_usual_speed():
         y = Mul(time, volume) }"""
     save(text, table=np.abs(noise(50)), zero=np.float32(0), one=np.float32(1))
     feeds = feeds_for()
-    assert {(feed["speed"].item(), feed["ids"].shape) for feed in feeds} == {(1, (1, 16))}
+    assert {feed["speed"].item() for feed in feeds} == {1}
+    assert sample_set().profile.opt == {"ids": (1, 16)}
     assert len({feed["volume"].item() for feed in feeds}) > 1
 
 
 def test_a_latent_image_does_not_get_the_size_of_a_photo():
     save(SELF_ATTENTION)
-    assert {feeds["x"].shape for feeds in feeds_for()} == {(1, 4, 48, 48)}
+    assert {feeds["x"].shape[1:] for feeds in feeds_for()} == {(4, 48, 48)}

@@ -21,6 +21,10 @@ class Cause(Label):
     NAN_WEIGHT = "nan_weight"
     NAN_INPUT = "nan_input"
     NAN_IN_FP32 = "nan_in_fp32"
+    STATE_DRIFT = "state_drift"
+    INPUT_RANGE = "input_range"
+    INPUT_VARIATION = "input_variation"
+    UNREACHED_BRANCH = "unreached_branch"
     UNEXPLAINED = "unexplained"
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from trtbisect.core.findings import Finding
 from trtbisect.core.label import Label
+from trtbisect.core.options import Kind
 from trtbisect.core.precision import Precision
 from trtbisect.core.score import Score
 from trtbisect.core.version import TOOL, VERSION
@@ -66,11 +67,31 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class InputRole:
+    """What an input was taken to hold."""
+
+    name: str
+    role: Kind
+    told_by: str
+    """graph, name, shape or flag."""
+    range: tuple[float, float] | None = None
+    range_told_by: str | None = None
+    """graph, type or flag. None for a guess."""
+    fed_by: str | None = None
+    """The output that holds a state's next value."""
+
+
+@dataclass(frozen=True)
 class SamplesInfo:
     count: int
     generated: bool
     runs: int
     shapes: list[str]
+    roles: list[InputRole] = field(default_factory=list)
+    unprofiled: dict[str, str] = field(default_factory=dict)
+    """The range of shapes that was tested, for each dynamic input that no flag gave one."""
+    guessed: bool = False
+    """Those shapes are not just the samples'."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,10 @@ class InputScale:
     safe: tuple[float, float]
     overflows: tuple[float, float] | None = None
     node: str | None = None
+    fails: tuple[float, float] | None = None
+    """A range that such inputs often have, and on which the result does not hold."""
+    guessed: bool = False
+    """Neither the graph nor a flag gave the scale, so the verdict depends on `safe`."""
 
 
 @dataclass(frozen=True)

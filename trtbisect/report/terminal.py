@@ -74,10 +74,8 @@ def note_rows(notes: Sequence[str]) -> list[tuple[str, str | None]]:
 
 
 def analysis_rows(result: Analysis) -> list[tuple[str, str | None]]:
-    scale = result.input_scale
     return [
-        ("Samples", words.samples_text(result.samples)),
-        ("Inputs", words.scale_text(scale) if scale else None),
+        *words.input_rows(result),
         ("Backend", words.backend_text(result)),
         *note_rows(result.notes),
         ("Wrote", words.files_text(result.files)),

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from trtbisect.core.findings import Finding, figure
+from trtbisect.core.findings import Cause, Finding, figure, span_text
+from trtbisect.core.options import Kind
 from trtbisect.core.results import (
     Analysis,
     InputScale,
@@ -15,6 +16,13 @@ from trtbisect.core.results import (
     Verdict,
 )
 from trtbisect.core.score import Score
+
+_RANGE_SOURCES = {
+    "graph": "from the graph",
+    "type": "by its type",
+    "flag": "given",
+    None: "guessed",
+}
 
 
 def printable(text: object) -> str:
@@ -64,6 +72,20 @@ def place_text(score: Score) -> str:
 
 
 def headline(result: RunResult) -> str:
+    return with_limits(_verdict_text(result), result)
+
+
+def with_limits(sentence: str, result: Analysis) -> str:
+    """A pass that depends on a guess, or leaves out part of the model, says so in the headline."""
+    scale, parts = result.input_scale, [sentence]
+    if result.ok and scale and scale.guessed and (scale.overflows or scale.fails):
+        parts.append(f"That is for input values within {span_text(scale.safe)}.")
+    if count := sum(finding.cause is Cause.UNREACHED_BRANCH for finding in result.findings):
+        parts.append(f"{plural(count, 'branch')} never ran.")
+    return " ".join(parts)
+
+
+def _verdict_text(result: RunResult) -> str:
     precision = result.precision
     if result.verdict is Verdict.CLEAN:
         return f"The model holds in {precision}. No pins are needed."
@@ -106,13 +128,53 @@ def files_text(files: Mapping[str, Path]) -> str | None:
 
 
 def scale_text(scale: InputScale) -> str:
-    def span(bounds: tuple[float, float]) -> str:
-        return "..".join(map(figure, bounds))
+    safe = span_text(scale.safe)
+    if scale.overflows is not None:
+        where = f" (first at {scale.node})" if scale.node else ""
+        return f"safe for {safe}, overflows for {span_text(scale.overflows)}{where}"
+    if scale.fails is not None:
+        return f"safe for {safe}, fails for {span_text(scale.fails)}"
+    return f"no overflow for inputs up to {safe}"
 
-    if scale.overflows is None:
-        return f"no overflow for inputs up to {span(scale.safe)}"
-    where = f" (first at {scale.node})" if scale.node else ""
-    return f"safe for {span(scale.safe)}, overflows for {span(scale.overflows)}{where}"
+
+def roles_text(samples: SamplesInfo) -> str | None:
+    groups: dict[str, list[str]] = {}
+    for item in samples.roles:
+        text = "a recurrent state" if item.role is Kind.STATE else str(item.role)
+        if item.range:
+            text += f" in {span_text(item.range)} ({_RANGE_SOURCES[item.range_told_by]})"
+        groups.setdefault(text + ", fed back" * bool(item.fed_by), []).append(item.name)
+    each = "; ".join(f"{_some(names)}: {text}" for text, names in groups.items())
+    flags = "--role or --val-range" if samples.generated else "--role"
+    return f"{each}. Change that with {flags}." if each else None
+
+
+def shapes_text(samples: SamplesInfo) -> str | None:
+    groups: dict[str, list[str]] = {}
+    for name, span in samples.unprofiled.items():
+        groups.setdefault(span, []).append(name)
+    each = ", ".join(f"{_some(names)} {span}" for span, names in groups.items())
+    source = "Guessed, and tested" if samples.guessed else "As in the samples"
+    return (
+        f"{source}: {each}. Set yours with --minShapes, --optShapes and --maxShapes."
+        if each
+        else None
+    )
+
+
+def input_rows(result: Analysis) -> list[tuple[str, str | None]]:
+    """What the verdict rests on."""
+    scale = result.input_scale
+    return [
+        ("Samples", samples_text(result.samples)),
+        ("Roles", roles_text(result.samples)),
+        ("Inputs", scale_text(scale) if scale else None),
+        ("Sizes", shapes_text(result.samples)),
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def repeats(findings: Iterable[Finding]) -> list[Sequence[Finding]]:

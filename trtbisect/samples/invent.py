@@ -85,6 +85,7 @@ class Inventor:
         if nearest := climb(self._maker, [tried for _, tried in self._kept], self._goal):
             self._keep("moved towards the limit", nearest)
 
+        self._kept.sort(key=lambda kept: size_of(kept[1].point))
         samples = [self._sample(n, why, t.feeds) for n, (why, t) in enumerate(self._kept, 1)]
         # A decoder spends its time on single tokens.
         opt = steps[0][1].point if steps and self._maker.named(Kind.CACHE) else usual.point

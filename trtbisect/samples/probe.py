@@ -30,6 +30,8 @@ class Trace:
     """The largest magnitude of each tensor that follows from data or weights."""
     nodes: set[str] = field(default_factory=set)
     work: Work = field(default_factory=Work)
+    largest: int = 0
+    """The bytes of the largest tensor."""
     squashed: list[float] = field(default_factory=list)
     """For each Sigmoid, Tanh and Softmax, the share of its results that is saturated."""
     spread: float | None = None
@@ -71,6 +73,7 @@ class Probe(Executor):
         trace = self._trace
         trace.nodes.add(node.name)
         trace.work.add(node, inputs, results)
+        trace.largest = max(trace.largest, getattr(results[0], "nbytes", 0))
         for name, array in zip(node.outputs, results, strict=True):
             if name in self._driven and is_fp32(array):
                 extent = Extent.of(array)

@@ -27,6 +27,7 @@ from trtbisect.samples.sizes import resized as with_sizes
 
 # A megapixel, or half a minute. Beyond that, callers shrink or cut before they call the model.
 _LARGEST = {Kind.IMAGE: 1 << 20, Kind.AUDIO: 480_000}
+_FEWEST_LEVELS = 16
 _NOUNS = {Kind.IMAGE: "pictures", Kind.AUDIO: "sounds"}
 
 
@@ -69,7 +70,8 @@ class Fitter:
             array = layout.arrange(array, layout.sized(shape, cut.shape[1:]))
             if self.spec.dtype.kind != "f":
                 limits = np.iinfo(self.spec.dtype)
-                if not limits.min - 1 <= array.min() <= array.max() <= limits.max + 1:
+                fractions = scale.peak / max(self.preprocessing.std) < _FEWEST_LEVELS
+                if fractions or not limits.min - 1 < array.min() <= array.max() <= limits.max + 1:
                     raise InputError(
                         f"{self.spec.name!r} takes {self.spec.dtype}, which cannot hold values "
                         f"{self.preprocessing.describe(scale)}. Leave out the preprocessing flags."

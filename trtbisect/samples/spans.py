@@ -15,6 +15,7 @@ from trtbisect.samples.probe import Trace
 from trtbisect.samples.profiles import Point
 from trtbisect.samples.sizes import Axis, new_tokens, resized
 from trtbisect.samples.steps import decoding, with_total
+from trtbisect.system.memory import has_memory
 
 # As factors of the usual length: 512 tokens, or 8 seconds, if the model takes and can afford that.
 _LONGER = (8, 6, 4, 3, 2, 1.5, 1.125)
@@ -25,6 +26,8 @@ _CONTEXTS = (4096, 2048, 1024, 512, 256, 128)
 _MOST_ROWS, _CHEAP_SECONDS = 6, 0.25
 # Attention copies and reads each value of a cache about this often, at this cost.
 _SECONDS_PER_CACHED_VALUE = 16 * 4e-9
+# While a fault is traced, about this many tensors of the largest size are alive at once.
+_TENSORS_ALIVE = 16
 
 
 class Spans:
@@ -34,6 +37,7 @@ class Spans:
         self._usual = usual.point
         self._kinds = set(maker.axes.values()) & free
         self._batch = batch
+        self._largest_tensor = usual.trace.largest
         self._result_shapes = {
             n: np.shape(r) for n, r in usual.trace.results.items() if isinstance(r, np.ndarray)
         }
@@ -70,6 +74,8 @@ class Spans:
             point = self._point(batch, factor, past)
             if point == self._usual:
                 return None
+            if not has_memory(int(_TENSORS_ALIVE * self._largest_tensor * batch * factor**2)):
+                continue
             points = [point]
             if past and (room := past + 1 - new_tokens(self._maker.roles, point)) > past // 2:
                 points.append(self._point(batch, factor, room))

@@ -88,12 +88,7 @@ def _analysis(
     instruction: str | None,
     command: str | None = None,
 ) -> Summary:
-    scale = result.input_scale
-    rows = [
-        *rows,
-        ("Samples", words.samples_text(result.samples)),
-        ("Inputs", words.scale_text(scale) if scale else None),
-    ]
+    rows = [*rows, *words.input_rows(result)]
     emulated = result.backend.emulated
     return Summary(result.model.name, verdict, headline, emulated, rows, instruction, command)
 
@@ -129,7 +124,10 @@ def _compare(result: CompareResult) -> Summary:
     return _analysis(
         result,
         _pass_or_fail(result),
-        result.summary or f"Error in {result.precision}: {words.error_text(result.score)}.",
+        words.with_limits(
+            result.summary or f"Error in {result.precision}: {words.error_text(result.score)}.",
+            result,
+        ),
         [("Worst", words.place_text(failed) if failed else None)],
         "trtbisect run with the same flags finds the pins." if failed else None,
     )

@@ -22,9 +22,8 @@ _STATUS_STYLES = {"origin": "bold red", "victim": "yellow", "unchecked": "dim", 
 
 def screen(result: CompareResult, verbose: bool) -> Screen:
     yield from _layers_screen(result.layers, verbose)
-    yield banner(
-        "PASS" if result.ok else "FAIL", result.ok, result.summary, result.backend.emulated
-    )
+    summary = words.with_limits(result.summary, result)
+    yield banner("PASS" if result.ok else "FAIL", result.ok, summary, result.backend.emulated)
     yield from findings_screen(result.findings, verbose)
     failed = result.score if not result.ok else None
     yield facts(
