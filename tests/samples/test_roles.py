@@ -139,7 +139,8 @@ def test_a_scale_that_saturates_the_model_is_ruled_out(gain, offered):
 )
 def test_a_state_is_paired_by_name(taken, made, paired):
     save(
-        f"g (float[N, 4] x, float[N, 4] {taken}) => (float[N, 4] {made}) {{ {made} = Add(x, {taken}) }}"
+        f"g (float[N, 4] x, float[N, 4] {taken}) => (float[N, 4] {made}) "
+        f"{{ {made} = Add(x, {taken}) }}"
     )
     assert role(taken).output == (made if paired else None)
     assert role(taken, role=f"{taken}:state").output == made

@@ -91,7 +91,7 @@ def role_of(spec: InputSpec, flow: Flow, kind: Kind | None = None) -> Role:
 
 
 def _guess(spec: InputSpec, flow: Flow, clues: Clues) -> tuple[Kind, str]:
-    name, rank = spec.name.lower(), len(spec.shape or (None, None))
+    name, rank = spec.name.lower(), 2 if spec.shape is None else len(spec.shape)
     is_float = spec.dtype.kind == "f"
     few = spec.shape is not None and all(
         isinstance(size, int) and size <= _MOST_SETTINGS for size in spec.shape
