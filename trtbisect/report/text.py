@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from trtbisect.core.errors import listed
 from trtbisect.core.findings import Cause, Finding, figure, span_text
 from trtbisect.core.options import Kind
 from trtbisect.core.results import (
@@ -15,8 +16,10 @@ from trtbisect.core.results import (
     SweepResult,
     Verdict,
 )
-from trtbisect.core.score import Score
+from trtbisect.core.score import Allowance, Score
 
+# Inputs this large overflow nearly any model, which is no news for a headline.
+_NEAR_THE_LIMIT = 30000
 _RANGE_SOURCES = {
     "graph": "from the graph",
     "type": "by its type",
@@ -46,6 +49,22 @@ def before_and_after(result: RunResult) -> str | None:
     mixed = f", mixed {error_text(result.after)}" if result.after and result.pinned else ""
     plain = f"plain {result.precision} {error_text(result.before)}"
     return f"{plain}{mixed} (tolerance {result.tolerance:g})"
+
+
+def judging_rows(
+    allowances: Sequence[Allowance], emulated: Sequence[str] = ()
+) -> list[tuple[str, str | None]]:
+    """What the verdict excused, and what it could not take from the engine."""
+    rows: list[tuple[str, str | None]] = [
+        (
+            "Allowed",
+            f"{item.name.replace('_', ' ')}; without that: "
+            f"{item.problem_without or f'error {figure(item.error_without)}'}",
+        )
+        for item in allowances
+    ]
+    hidden = f"The engine cannot show {listed(emulated, 3)} in full, so the emulator judged that."
+    return [*rows, ("Emulated", hidden if emulated else None)]
 
 
 def worst_place(score: Score | None, tolerance: float) -> str | None:
@@ -78,7 +97,8 @@ def headline(result: RunResult) -> str:
 def with_limits(sentence: str, result: Analysis) -> str:
     """A pass that depends on a guess, or leaves out part of the model, says so in the headline."""
     scale, parts = result.input_scale, [sentence]
-    if result.ok and scale and scale.guessed and (scale.overflows or scale.fails):
+    limited = scale and (scale.fails or (scale.overflows and scale.overflows[1] < _NEAR_THE_LIMIT))
+    if result.ok and scale and scale.guessed and limited:
         parts.append(f"That is for input values within {span_text(scale.safe)}.")
     if count := sum(finding.cause is Cause.UNREACHED_BRANCH for finding in result.findings):
         parts.append(f"{plural(count, 'branch')} never ran.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.options import Options
+from trtbisect.core.results import InputRole, SamplesInfo
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Model
 from trtbisect.samples.files import skipped_files
@@ -23,9 +24,10 @@ from trtbisect.samples.profiles import Point, Profile
 from trtbisect.samples.recordings import ModelFitter
 from trtbisect.samples.regroup import regroup, stretched
 from trtbisect.samples.roles import Role
-from trtbisect.samples.sample import Alternative, SampleSet
+from trtbisect.samples.sample import Alternative, Episode, SampleSet
+from trtbisect.samples.scales import hull
 from trtbisect.samples.shaping import Shaping
-from trtbisect.samples.variations import variations, wider_shapes
+from trtbisect.samples.variations import episode, variations, wider_shapes
 from trtbisect.system.store import ArrayStore
 
 
@@ -40,6 +42,8 @@ class Collector:
     points: Sequence[Point]
     store: ArrayStore
     options: Options
+    guesses_a_range: bool = True
+    """Whether to test a usable range of shapes where no flag gives one."""
 
     @cached_property
     def _shaping(self) -> Shaping:
@@ -62,7 +66,7 @@ class Collector:
         seed = self.options.seed
         return Maker(self.flow, self.inputs, self.half_inputs, roles, self._probe, seed, plain)
 
-    def generated(self, plain: bool = False, guess_a_range: bool = True) -> SampleSet:
+    def generated(self, plain: bool = False) -> SampleSet:
         """`plain` keeps to positive noise."""
         options = self.options
         goal = options.precision.limit / options.headroom
@@ -73,7 +77,7 @@ class Collector:
             options.seed,
             goal,
         )
-        return inventor.invent(guess_a_range)
+        return inventor.invent(self.guesses_a_range)
 
     def given(self) -> SampleSet:
         """The user's own, as they came."""
@@ -97,8 +101,9 @@ class Collector:
             samples,
             roles=media.roles,
             notes=(*media.notes(), *samples.notes),
-            guessed_sizes=[media.spec.name] * media.guessed_size,
+            guessed_sizes=media.guessed_size,
             alternatives=list(media.alternatives()),
+            widest=media.widest(kept[0]),
         )
 
     def supplied(self, given: SampleSet) -> SampleSet:
@@ -131,12 +136,49 @@ class Collector:
             given, samples=samples, notes=(*given.notes, *shown), alternatives=alternatives
         )
 
+    def engine_profiles(self, samples: SampleSet) -> list[Profile]:
+        """The user's profiles or else the guess, completed from the samples."""
+        seen = [sample.shapes for sample in samples.samples]
+        given = self.profiles or [samples.profile or Profile({}, {}, {})]
+        return [profile.completed(self.inputs, seen) for profile in given]
+
+    def describe(self, samples: SampleSet) -> SamplesInfo:
+        roles = [
+            InputRole(
+                name,
+                role.kind,
+                role.told_by,
+                hull(role.scales) if role.scales else None,
+                role.scale_told_by,
+                role.output,
+            )
+            for name, role in samples.roles.items()
+        ]
+        profile = self.engine_profiles(samples)[0]
+        flagged = {name for point in self.points for name in point}
+        unprofiled = {
+            name: profile.span_text(name)
+            for name in profile.opt
+            if name not in flagged and self.guesses_a_range
+        }
+        shapes = list(dict.fromkeys(trtexec_shapes(sample.shapes) for sample in samples.samples))
+        counts = (samples.count, samples.generated, len(samples.samples))
+        return SamplesInfo(
+            *counts, shapes, roles, unprofiled, bool(unprofiled) and samples.guessed_sizes
+        )
+
     def wider_shapes(self, supplied: SampleSet) -> Alternative | None:
         """The user's data at the ends of a usable range, on axes where all samples are alike."""
         if self.points or not any(spec.dynamic for spec in self.inputs.values()):
             return None
         with contextlib.suppress(InputError):
             return wider_shapes(supplied.samples, self._maker(self._roles()), self.store)
+        return None
+
+    def episode(self, supplied: SampleSet) -> Episode | None:
+        """The user's samples as steps, if the model has a recurrent state."""
+        with contextlib.suppress(InputError):
+            return episode(supplied.samples, self._maker(self._roles()), self.store)
         return None
 
     def variations(self, supplied: SampleSet) -> Iterator[Alternative]:

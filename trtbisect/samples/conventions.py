@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtbisect.core.arrays import Arrays, is_fp32
+from trtbisect.core.arrays import Array, Arrays, is_fp32
 from trtbisect.core.options import Kind
 from trtbisect.samples import scales
 from trtbisect.samples.inputs import InputSpec
@@ -20,6 +20,8 @@ Draw = Callable[[Mapping[str, Scale], int], Arrays]
 _DEEP = (scales.TWELVE_BITS, scales.SIXTEEN_BITS)
 # Features have no conventions. These count only where the model's results do not depend on them.
 _ANY = (Scale(-4096, 4096), Scale(-2e-4, 2e-4), Scale(8192 - 4, 8192 + 4))
+# Models that are fed standardised sound also normalise it themselves.
+_IF_UNDONE = (*_ANY, scales.STANDARD_SOUND)
 # Past half, a model mostly returns the ends of its ranges, which no trained model does.
 _SATURATED = 0.5
 # A BatchNorm's input may deviate this many times more or less than it did in training.
@@ -84,7 +86,7 @@ def plausible(
             continue
         same = _distance(first.trace, usual.trace) < _SAME * by_content
         ignores_scale |= same
-        if not same and (role.kind is Kind.FEATURES or (alive and _is_wild(first, usual))):
+        if not same and (scale in _IF_UNDONE or (alive and _is_wild(first, usual))):
             continue
         more = (run(scale, number) for number in range(1, rows))
         yield Convention(names, scale, [first, *filter(None, more)], same)
@@ -109,6 +111,11 @@ def _is_wild(tried: Tried, usual: Tried) -> bool:
     return unfamiliar or trace.saturation - before.saturation > _SATURATED * (1 - before.saturation)
 
 
+def _power(array: Array) -> float:
+    return float(np.square(array[np.isfinite(array)], dtype=float).sum())
+
+
+@np.errstate(all="ignore")
 def _distance(trace: Trace | None, usual: Trace) -> float:
     """Between the results, each on its own scale. None stands for zeros."""
     total = 0.0
@@ -117,7 +124,6 @@ def _distance(trace: Trace | None, usual: Trace) -> float:
             other = np.zeros_like(array) if trace is None else trace.results[name]
             if other.shape != array.shape:
                 return np.inf
-            with np.errstate(all="ignore"):
-                gap, size = (np.nanmean(np.square(a, dtype=float)) for a in (other - array, array))
+            gap, size = (_power(a) for a in (other - array, array))
             total += gap / size if 0 < size < np.inf else 0
     return float(np.sqrt(total))

@@ -35,6 +35,7 @@ class _Sequence:
     pads_left: bool = False
     rare: bool = False
     """It holds the tokens with extreme embeddings."""
+    pads_with_last_id: bool = False
     late: bool = False
     """Its positions end at the highest."""
 
@@ -47,9 +48,10 @@ _SEQUENCES = (
     _Sequence(),
     _Sequence(0.6, pads_left=True),
     _Sequence(rare=True, late=True),
-    _Sequence(0.05),
-    _Sequence(0.5),
+    _Sequence(0.05, pads_with_last_id=True),
+    _Sequence(0.1),
     _Sequence(rare=True),
+    _Sequence(0.5),
 )
 LATE_TURN = 2
 
@@ -67,6 +69,9 @@ def choose_roles(
             raise unknown_input(name, flag, inputs)
     roles = {}
     for name, spec in inputs.items():
+        if spec.default is not None:
+            roles[name] = role_of(spec, flow)
+            continue
         if spec.dtype.kind not in "biuf":
             raise InputError(f"Cannot generate values for the input {name!r}. Give --inputs.")
         role = role_of(spec, flow, (kinds or {}).get(name))
@@ -139,13 +144,20 @@ class Generator:
         return len(_SEQUENCES) if self._plain else max(counts, default=1)
 
     def feeds(
-        self, point: Point, first_turn: int = 0, scales: Mapping[str, Scale] | None = None
+        self,
+        point: Point,
+        first_turn: int = 0,
+        scales: Mapping[str, Scale] | None = None,
+        mixed: bool = True,
     ) -> Arrays:
         """States and caches are zero, and settings have their usual values."""
         batch = batch_size(self._inputs, point) or 1
-        turns = [0 if self._plain else first_turn + row for row in range(batch)]
+        turns = [0 if self._plain else first_turn + row * mixed for row in range(batch)]
         feeds = {}
         for name, spec in self._inputs.items():
+            if spec.default is not None:
+                feeds[name] = spec.default
+                continue
             role = self._roles[name]
             if scales and name in scales:
                 role = replace(role, scales=(scales[name],))
@@ -208,7 +220,7 @@ class Generator:
             end = shape[-1] if layout.pads_left else layout.padding(shape[-1]).start
             row[..., end - 1] = low + 1 + turn % 6 // 4  # Where vocabularies put the end of a text.
         if shape:
-            row[..., layout.padding(shape[-1])] = 0
+            row[..., layout.padding(shape[-1])] = high if layout.pads_with_last_id else 0
         return row
 
     def _data(

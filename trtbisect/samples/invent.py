@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from trtbisect.core.arrays import Arrays, size_of
 from trtbisect.core.errors import listed
 from trtbisect.core.options import Kind
@@ -20,15 +18,15 @@ from trtbisect.samples.probe import Trace
 from trtbisect.samples.profiles import Point, Profile
 from trtbisect.samples.roles import CARRIED, Role
 from trtbisect.samples.sample import Alternative, Episode, Sample, SampleSet
-from trtbisect.samples.scales import Scale
+from trtbisect.samples.scales import Scale, hull
 from trtbisect.samples.shaping import Shaping
 from trtbisect.samples.sizes import Axis, guesses, past_length, resized
 from trtbisect.samples.spans import Spans
-from trtbisect.samples.steps import steps_from, with_total
+from trtbisect.samples.steps import step_count, steps_from, with_total
 
 # However costly a model is, it gets this many rows. Others get what these counted seconds buy.
 _FEWEST_ROWS, _SECONDS = 6, 0.4
-_FEWEST_STEPS, _MOST_STEPS = 3, 256
+_CHEAP_FROM = 64
 # A shorter sequence has no room for padding or for rare tokens.
 _ROOMY = 8
 
@@ -73,11 +71,9 @@ class Inventor:
             self._maker.generator.late_positions = late is not None
         steps = self._steps(usual)
 
-        ends: list[Tried] = []
-        if guess_a_range and not given:
-            spans = Spans(self._maker, usual, set(Axis))
-            ends = [*spans.largest(), *filter(None, [spans.smallest()])]
-        self._fill(list(_distinct(point for point, _ in points)), ends, usual)
+        shapes = list(_distinct(point for point, _ in points))
+        turn, batch = self._ends(usual) if guess_a_range and not given else (0, 0)
+        self._fill(shapes, usual, turn, batch)
         self._kept += steps
         self._every_setting(usual)
         reached = {name for _, tried in self._kept for name in tried.trace.nodes}
@@ -89,7 +85,8 @@ class Inventor:
         samples = [self._sample(n, why, t.feeds) for n, (why, t) in enumerate(self._kept, 1)]
         # A decoder spends its time on single tokens.
         opt = steps[0][1].point if steps and self._maker.named(Kind.CACHE) else usual.point
-        return self._result(samples, None if given else opt, list(self._alternatives(usual)))
+        result = self._result(samples, None if given else opt, list(self._alternatives(usual)))
+        return replace(result, widest=self._widest(usual))
 
     def _keep(self, why: str, *found: Tried) -> None:
         for tried in found:
@@ -99,14 +96,7 @@ class Inventor:
     def _result(
         self, samples: list[Sample], usual: Point | None, alternatives: list[Alternative]
     ) -> SampleSet:
-        inputs, given = self._maker.inputs, self._shaping.points or [{}]
-        seen = [sample.shapes for sample in samples]
-        guessed = {
-            name
-            for (name, _), kind in self._maker.axes.items()
-            if any(name not in point for point in given)
-            if not self._shaping.points or kind in (Axis.PAST, Axis.SIDE)
-        }
+        inputs, seen = self._maker.inputs, [sample.shapes for sample in samples]
         return SampleSet(
             samples,
             len(samples),
@@ -114,7 +104,7 @@ class Inventor:
             roles=self._maker.roles,
             notes=tuple(self._notes[:1]),
             profile=Profile.spanning(seen, usual, inputs) if usual else None,
-            guessed_sizes=[name for name in inputs if name in guessed],
+            guessed_sizes=True,
             alternatives=alternatives,
             episode=self._episode,
         )
@@ -144,11 +134,10 @@ class Inventor:
             features = maker.roles[next(iter(scales))].kind is Kind.FEATURES
             # Odd turns of features are bell-shaped, and so have no offset of their own.
             turn = 5 if features else number * rows
-            return maker.feeds(point) | {
-                name: array
-                for name, array in generator.feeds(point, turn, scales).items()
-                if maker.roles[name].kind is not Kind.CACHE
-            }
+            drawn = generator.feeds(point, turn, scales, mixed=not features)
+            fixed = maker.named(Kind.CACHE, Kind.SETTING)
+            feeds = maker.feeds(point) | {n: a for n, a in drawn.items() if n not in fixed}
+            return maker.set(feeds, {})
 
         return draw
 
@@ -172,7 +161,7 @@ class Inventor:
         if past_length(maker.inputs, maker.roles, point) > 1:
             point = with_total(maker, resized(point, maker.axes, {Axis.PAST: 0}))
         first = maker.attempt(maker.feeds(point), maker.combinations) or usual
-        count = 2 if cached else min(max(self._affordable(first), _FEWEST_STEPS), _MOST_STEPS)
+        count = 2 if cached else step_count(first.trace)
         steps = list(itertools.islice(steps_from(maker, first), count))
         if not steps:
             self._notes.append(
@@ -193,32 +182,39 @@ class Inventor:
             if step in (steps[0], steps[-1], peaking) and self._shaping.allows(step.point)
         ]
 
-    def _fill(self, points: Sequence[Point], ends: Sequence[Tried], usual: Tried) -> None:
-        """Every shape once, filled to its end, and then each content that can be afforded."""
-        inputs, turns = self._maker.inputs, self._maker.generator.turns
-        self._keep("", *ends)
-        largest = max([*points, *(tried.point for tried in ends)], key=size_of)
-        if not ends or largest != ends[0].point:
-            turn = self._add(largest, 0)
-        else:
-            turn = 0 if ends[0].plain else batch_size(inputs, largest) or 1
-        if turn == 1 and largest != usual.point:
+    def _ends(self, usual: Tried) -> tuple[int, int]:
+        """Keeps both ends of a guessed range. Returns the next turn, and a batch size for more."""
+        maker = self._maker
+        # A search runs the hard rows again and again, which a costly model does best one by one.
+        # Pictures seldom need a search, so they still share the largest batch.
+        mixed = self._affordable(usual) > _CHEAP_FROM or bool(maker.named(Kind.IMAGE))
+        maker.mixes_rows = mixed
+        spans = Spans(maker, usual, set(Axis))
+        largest = spans.largest()
+        self._keep("", *largest, *filter(None, [spans.smallest()]))
+        maker.mixes_rows = True
+        if not largest or largest[0].plain:
+            return 0, 0
+        batch = batch_size(maker.inputs, largest[0].point) or 1
+        if mixed and batch == 1:
+            return self._add(largest[0].point, 1), 0
+        return (batch, batch) if mixed else (1, 0)
+
+    def _fill(self, points: Sequence[Point], usual: Tried, turn: int, batch: int) -> None:
+        """Every shape, the largest filled to its end, and each content that can be afforded."""
+        largest, *others = sorted(points, key=size_of, reverse=True)
+        turn = self._add(largest, turn)
+        if turn == 1 and others:
             turn = self._add(largest, 1)  # The largest sums, at the largest shape.
-        for point in points:
-            if point != largest:
-                following = self._add(point, turn if self._is_roomy(point) else 0)
-                turn = following if self._is_roomy(point) else turn
-        wanted = min(turns, max(self._affordable(usual), _FEWEST_ROWS))
-        batched = resized(
-            usual.point, self._maker.axes, {Axis.BATCH: batch_size(inputs, largest) or 1}
-        )
+        for point in others:
+            if self._is_roomy(point):
+                turn = self._add(point, turn)
+            else:
+                self._add(point, 0)
+        wanted = min(self._maker.generator.turns, max(self._affordable(usual), _FEWEST_ROWS))
+        batched = resized(usual.point, self._maker.axes, {Axis.BATCH: batch})
         while turn < wanted:
-            fits = (
-                ends
-                and not ends[0].plain
-                and turn + (batch_size(inputs, batched) or 1) <= wanted + 1
-            )
-            turn = self._add(batched if fits else usual.point, turn)
+            turn = self._add(batched if 0 < batch <= wanted + 1 - turn else usual.point, turn)
 
     def _add(self, point: Point, turn: int) -> int:
         """Keeps the rows from `turn` on that fp32 can take, and returns the next turn."""
@@ -267,6 +263,20 @@ class Inventor:
             more = (maker.attempt(maker.feeds(first.point, turn), [settings]) for turn in turns)
             self._keep(why, first, *filter(None, more))
 
+    def _widest(self, usual: Tried) -> Alternative | None:
+        maker = self._maker
+        scales = {
+            name: max(role.scales, key=lambda scale: scale.peak)
+            for name, role in maker.roles.items()
+            if role.scales and role.scale_told_by in (None, "flag")
+            if maker.inputs[name].dtype.kind == "f"
+        }
+        if not scales:
+            return None
+        rows = range(2 if self._affordable(usual) > _FEWEST_ROWS else 1)
+        samples = [self._sample(0, "", self._draw(usual.point)(scales, row)) for row in rows]
+        return Alternative("", samples, list(scales), hull(scales.values()))
+
     def _alternatives(self, usual: Tried) -> Iterator[Alternative]:
         maker, number = self._maker, itertools.count(len(self._kept) + 1)
         rows = 4 if self._affordable(usual) > 2 * _FEWEST_ROWS else 2
@@ -276,15 +286,6 @@ class Inventor:
                 label = f"values in {found.scale}"
                 samples = [self._sample(next(number), label, tried.feeds) for tried in found.tried]
                 yield Alternative(label, samples, names, found.scale.bounds, found.same_results)
-        masks = {
-            name: np.full_like(usual.feeds[name], maker.roles[name].values[1])
-            for name in maker.named(Kind.MASK)
-            if maker.roles[name].low <= maker.roles[name].values[1] <= maker.roles[name].high
-        }
-        # A batch is often filled up with such rows.
-        if masks and (tried := maker.attempt(maker.feeds(usual.point) | masks)):
-            label = "a row of nothing but padding"
-            yield Alternative(label, [self._sample(next(number), label, tried.feeds)], list(masks))
 
 
 def _distinct(points: Iterable[Point]) -> Iterable[Point]:

@@ -61,6 +61,8 @@ class Maker:
         self.usual: Settings = self.combinations[0]
         self.memory: Tried | None = None
         """A step with a real cache, from which longer caches are made."""
+        self.mixes_rows = True
+        """Whether the rows of a batch take turns, or all have the first one's kind of content."""
         self.source: Arrays | None = None
         """One of the user's samples, to be cropped or repeated in place of generated data."""
         self._half_inputs = half_inputs
@@ -71,7 +73,7 @@ class Maker:
     def feeds(
         self, point: Point, turn: int = 0, scales: Mapping[str, Scale] | None = None
     ) -> Arrays:
-        feeds = self.generator.feeds(point, turn, scales)
+        feeds = self.generator.feeds(point, turn, scales, self.mixes_rows)
         real = dict(self.source or {})
         if self.source:
             # Repeating these would repeat their padding, and never reach the end.
@@ -118,7 +120,11 @@ class Maker:
 
 def _combinations(roles: Mapping[str, Role]) -> list[Settings]:
     """The usual values first, then each other value alone, then as many mixes as are affordable."""
-    values = {name: role.values for name, role in roles.items() if role.kind is Kind.SETTING}
+    values = {
+        name: role.values
+        for name, role in roles.items()
+        if role.kind is Kind.SETTING and role.values
+    }
     usual = {name: choices[0] for name, choices in values.items()}
     found = [usual, *(usual | {name: v} for name, choices in values.items() for v in choices[1:])]
     mixes = itertools.islice(itertools.product(*values.values()), _MOST_COMBINATIONS)

@@ -27,7 +27,7 @@ class Trace:
     finite: bool = True
     """No NaN came out, and no infinity that the graph does not hold as a constant."""
     peaks: dict[str, float] = field(default_factory=dict)
-    """The largest magnitude of each tensor that follows from data or weights."""
+    """The largest magnitude of each tensor that follows from the inputs."""
     nodes: set[str] = field(default_factory=set)
     work: Work = field(default_factory=Work)
     largest: int = 0
@@ -46,7 +46,7 @@ class Trace:
 class Probe(Executor):
     def __init__(self, model: Model, flow: Flow, timeout: float) -> None:
         super().__init__(model, timeout)
-        self._driven = flow.driven
+        self._varying = flow.varying
         self._trace = Trace()
         self._fills = [a for a in model.constants.values() if is_fp32(a) and a.size <= 1 << 16]
 
@@ -75,12 +75,12 @@ class Probe(Executor):
         trace.work.add(node, inputs, results)
         trace.largest = max(trace.largest, getattr(results[0], "nbytes", 0))
         for name, array in zip(node.outputs, results, strict=True):
-            if name in self._driven and is_fp32(array):
+            if name in self._varying and is_fp32(array):
                 extent = Extent.of(array)
                 trace.peaks[name] = max(trace.peaks.get(name, 0), extent.peak)
                 if extent.has_nan or extent.has_inf:
                     trace.first_non_finite = trace.first_non_finite or node.name
-        if node.outputs[0] in self._driven and is_fp32(results[0]) and results[0].size:
+        if node.outputs[0] in self._varying and is_fp32(results[0]) and results[0].size:
             self._look_inside(node, inputs, results[0])
         return results
 

@@ -34,10 +34,10 @@ class Profile:
         )
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{name} " + "..".join(dict.fromkeys(map(shape_text, (self.min[name], self.max[name]))))
-            for name in self.opt
-        )
+        return ", ".join(f"{name} {self.span_text(name)}" for name in self.opt)
+
+    def span_text(self, name: str) -> str:
+        return "..".join(dict.fromkeys(map(shape_text, (self.min[name], self.max[name]))))
 
     @classmethod
     def spanning(cls, seen: Sequence[Point], usual: Point, inputs: Inputs) -> "Profile":

@@ -107,7 +107,9 @@ class ModelFitter(Fitter):
         self._first = file.read()
         self.guessed_size = self._choose_size(spec.name in given)
         self._role = self._choose_scale(maker.roles[spec.name])
-        self._others = [name for name in inputs if name != spec.name]
+        self._others = [
+            name for name in inputs if name != spec.name and inputs[name].default is None
+        ]
 
     def _choose_size(self, flagged: bool) -> bool:
         """True if it is a guess."""
@@ -185,6 +187,10 @@ class ModelFitter(Fitter):
     @property
     def roles(self) -> dict[str, Role]:
         return {**self._maker.roles, self.spec.name: self._role}
+
+    def widest(self, first: Sample) -> Alternative | None:
+        guessed = self._role.scales and not self._role.scale_told_by
+        return Alternative("", [first], [self.spec.name], self.scale.bounds) if guessed else None
 
     def alternatives(self) -> Iterator[Alternative]:
         """The first file on the other scales that the model may be meant for."""

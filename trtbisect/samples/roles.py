@@ -32,7 +32,7 @@ _TIME_STEPS = (999, 1, 500)
 class Role:
     kind: Kind
     told_by: str
-    """graph, name, shape or flag."""
+    """graph, name, shape or flag; default for an input that keeps the value that the model has."""
     low: float = 0
     high: float = 1
     """The least and the most that whole numbers may be."""
@@ -71,6 +71,8 @@ def _may_be_side(size: object) -> bool:
 
 def role_of(spec: InputSpec, flow: Flow, kind: Kind | None = None) -> Role:
     """`kind` is the user's word, which spares the guess."""
+    if spec.default is not None:
+        return Role(Kind.SETTING, "default")
     clues = Clues(spec.name, flow)
     kind, told_by = (kind, "flag") if kind else _guess(spec, flow, clues)
     if kind in DATA:
@@ -143,14 +145,15 @@ def _data(spec: InputSpec, flow: Flow, clues: Clues) -> tuple[Kind, str]:
             return Kind.AUDIO, "graph"
         if spec.dtype == np.int16 or (sizes and sizes[-1] >= _AUDIO_FROM and sizes[-1] % 512):
             return Kind.AUDIO, "shape"
-    if channel_axis(spec) is not None and len(shape) > 3:
+    axis = channel_axis(spec)
+    if axis is not None and len(shape) > 3:
         return Kind.IMAGE, "shape"
-    if len(shape) >= 3 and re.search("(?i)im(a?g|$)|pixel|frame$|photo|scan", spec.name):
-        return (Kind.IMAGE, "name") if channel_axis(spec) else (Kind.FEATURES, "shape")
-    # With a batch of one, three axes are as often a sequence of features as a grey picture.
-    return Kind.IMAGE if len(shape) == 3 and 3 in shape[::2] and channel_axis(spec) else (
-        Kind.FEATURES
-    ), "shape"
+    if axis is not None and re.search("(?i)im(a?g|$)|pixel|frame$|photo|scan", spec.name):
+        return Kind.IMAGE, "name"
+    # Three axes are more often a batch of sequences, or of points, than one picture.
+    unbatched = spec.batch_axis is None or (spec.fixed_batch or 0) > 2
+    colour = axis is not None and shape[axis] == 3 and unbatched
+    return Kind.IMAGE if colour else Kind.FEATURES, "shape"
 
 
 def _scales(kind: Kind, spec: InputSpec, flow: Flow) -> tuple[tuple[Scale, ...], str | None]:

@@ -7,7 +7,6 @@ from trtbisect.core.arrays import Arrays, Shape, shapes_of, size_of
 from trtbisect.samples.inputs import Inputs, batch_size
 from trtbisect.samples.profiles import Profile
 from trtbisect.samples.roles import Role
-from trtbisect.samples.scales import hull
 from trtbisect.system.store import ArrayStore, Stored
 
 
@@ -62,12 +61,9 @@ class SampleSet:
     notes: tuple[str, ...] = ()
     profile: Profile | None = None
     """A guess, where no flag gave one."""
-    guessed_sizes: Sequence[str] = ()
-    """The inputs with a size that neither a flag nor a sample gave."""
+    guessed_sizes: bool = False
+    """Some size comes neither from a flag nor from a sample."""
     alternatives: Sequence[Alternative] = ()
+    widest: Alternative | None = None
+    """The data on its largest scale so far, unless the graph shows which one it has."""
     episode: Episode | None = None
-
-    @property
-    def ranges(self) -> dict[str, tuple[float, float]]:
-        """That of each input which holds data, as opposed to ids or a mask."""
-        return {name: hull(role.scales) for name, role in self.roles.items() if role.scales}

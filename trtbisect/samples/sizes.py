@@ -45,7 +45,7 @@ def open_axes(inputs: Inputs, roles: Mapping[str, Role], flow: Flow) -> dict[tup
     for name, spec in inputs.items():
         role, rank = roles[name], len(spec.shape or ())
         for axis, symbol in enumerate(spec.shape or ()):
-            if isinstance(symbol, int):
+            if isinstance(symbol, int) or spec.default is not None:
                 continue
             if caches.get(name) == axis:
                 kind = Axis.PAST
@@ -140,6 +140,9 @@ def _sizes(
     given: Point,
     attempt: int,
 ) -> Iterator[int]:
+    if spec.default is not None:
+        yield from spec.default.shape
+        return
     if spec.shape is None:
         raise InputError(
             f"The model does not say what shape {spec.name!r} has. Give --shapes or --inputs."

@@ -27,7 +27,11 @@ def fed_back(flow: Flow) -> dict[str, str]:
             if can_feed(output, name, model) and output not in pairs.values():
                 pairs[name] = output
                 break
-    drivers = (name for name in model.graph.inputs if not _HELPER_NAME.search(name))
+    drivers = (
+        name
+        for name in model.graph.inputs
+        if name not in model.defaults and not _HELPER_NAME.search(name)
+    )
     if pairs and all(name in pairs for name in drivers):
         del pairs[next(iter(pairs))]  # Something must bring new data at each step.
     return pairs
@@ -71,6 +75,6 @@ def _by_graph(name: str, flow: Flow) -> Iterator[str]:
             results += [last for first, last in states if first in same and last]
         elif node.op == "Concat" and node.inputs[0] == name:
             # A cache is also read further on, which tells it from a mere joining of inputs.
-            results += [out for out in node.outputs if out in flow.driven and flow.consumers(out)]
+            results += [out for out in node.outputs if flow.consumers(out)]
     moved = flow.downstream(results, lambda node: node.op in MOVES)
     return (output for output in flow.model.graph.outputs if output in moved)

@@ -4,9 +4,17 @@ from collections.abc import Iterator
 
 from trtbisect.core.options import Kind
 from trtbisect.samples.maker import Maker, Tried
+from trtbisect.samples.probe import Trace
 from trtbisect.samples.profiles import Point
 from trtbisect.samples.roles import CARRIED, DATA
 from trtbisect.samples.sizes import Axis, new_tokens, past_length, resized
+
+_FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 256, 0.25
+
+
+def step_count(step: Trace) -> int:
+    """How often a recurrent state is fed back, by what one step costs."""
+    return min(max(int(_SECONDS / step.work.seconds), _FEWEST_STEPS), _MOST_STEPS)
 
 
 def token_inputs(maker: Maker) -> list[str]:

@@ -1,5 +1,6 @@
 """Ordinary variations of the user's samples, which the verdict does not rest on."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,10 +11,10 @@ from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.samples.inputs import batch_size
 from trtbisect.samples.maker import Maker
 from trtbisect.samples.regroup import batch_of
-from trtbisect.samples.sample import Alternative, Sample
+from trtbisect.samples.sample import Alternative, Episode, Sample
 from trtbisect.samples.sizes import Axis
 from trtbisect.samples.spans import Spans
-from trtbisect.samples.steps import steps_from
+from trtbisect.samples.steps import step_count, steps_from
 from trtbisect.system.store import ArrayStore
 
 # The same voice across a room, and the same scene with a quarter of the light or of the shade.
@@ -58,6 +59,26 @@ def wider_shapes(samples: Sequence[Sample], maker: Maker, store: ArrayStore) -> 
         if end and end.point not in seen
     ]
     return Alternative("at other sizes", new, []) if new else None
+
+
+def episode(samples: Sequence[Sample], maker: Maker, store: ArrayStore) -> Episode | None:
+    """The samples of one shape in turn, each with the state that the one before it left."""
+    outputs = {name: maker.roles[name].output or "" for name in maker.named(Kind.STATE)}
+    if not outputs or maker.named(Kind.CACHE):
+        return None
+    alike = [sample for sample in samples if sample.shapes == samples[0].shapes]
+    steps: list[Sample] = []
+    state: Arrays = {}
+    for sample in itertools.cycle(alike):
+        feeds = sample.load() | state
+        if (trace := maker.probe.accepted(feeds)) is None:
+            break
+        steps.append(Sample.keep(f"step {len(steps) + 1}", feeds, maker.inputs, store))
+        state = {name: trace.results.get(output, feeds[name]) for name, output in outputs.items()}
+        fits = all(state[name].shape == feeds[name].shape for name in state)
+        if not fits or len(steps) >= step_count(trace):
+            break
+    return Episode(steps, outputs) if len(steps) > 1 else None
 
 
 def _changes(feeds: Arrays, whole: Arrays, maker: Maker) -> Iterator[tuple[str, dict[str, Array]]]:

@@ -36,6 +36,10 @@ def invocation(command: str, model: object, options: Options, **flags: Any) -> s
         if name == "val_range" and not isinstance(setting, str):
             named = setting if isinstance(setting, Mapping) else {"": setting}
             setting = " ".join(f"{key}:{list(span)}".lstrip(":") for key, span in named.items())
+        if name == "role" and isinstance(setting, Mapping):
+            setting = " ".join(f"{key}:{role}" for key, role in setting.items())
+        if name in ("mean", "std") and not isinstance(setting, str):
+            setting = ",".join(map(str, setting))
         for value in setting if isinstance(setting, list | tuple) else [setting]:
             if isinstance(value, Mapping) and "shapes" in name.lower():
                 value = trtexec_shapes({key: tuple(shape) for key, shape in value.items()})

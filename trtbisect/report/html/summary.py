@@ -88,7 +88,8 @@ def _analysis(
     instruction: str | None,
     command: str | None = None,
 ) -> Summary:
-    rows = [*rows, *words.input_rows(result)]
+    judging = words.judging_rows(result.allowances, result.judged_by_emulator)
+    rows = [*rows, *judging, *words.input_rows(result)]
     emulated = result.backend.emulated
     return Summary(result.model.name, verdict, headline, emulated, rows, instruction, command)
 
@@ -156,6 +157,7 @@ def _precheck(result: PrecheckResult) -> Summary:
             ("Target", result.target.description),
             ("Unknown", ", ".join(open_checks)),
             ("Pins", result.pinning),
+            *words.judging_rows(result.score.allowances if result.score else ()),
             ("Samples", words.samples_text(result.samples)),
         ],
         instruction="This finds the pins:" if result.next_command else None,

@@ -1,0 +1,109 @@
+"""Inputs that the model may meet join the samples where that costs little. The rest stay doubts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbisect.core.candidate import Candidate
+from trtbisect.core.errors import InputError
+from trtbisect.core.plan import Pins
+from trtbisect.core.progress import Progress
+from trtbisect.core.score import Score
+from trtbisect.graph.flow import reads_values
+from trtbisect.reference.cases import Reference
+from trtbisect.reference.evidence import all_pins
+from trtbisect.samples.sample import Alternative
+from trtbisect.verify.emulated import EmulatedVerifier
+from trtbisect.workflows.session import Session
+
+# What a sound model may pay for inputs that it will perhaps never see: one or two spelled-out
+# norms, and a share of the matrix work that is lost in the noise of a timing.
+_FEW_PINS = 8
+_LIGHT_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Aside:
+    """An alternative with a reference of its own, so that it sets no scale for the others."""
+
+    session: Session
+    alternative: Alternative
+    reference: Reference
+
+    @classmethod
+    def of(cls, session: Session, alternative: Alternative) -> "Aside | None":
+        """None if the model cannot take it even in fp32."""
+        arguments = (session.options, session.store, Progress())
+        try:
+            reference = Reference(session.prepared, alternative.samples, *arguments)
+        except InputError:
+            return None
+        return None if reference.faults else cls(session, alternative, reference)
+
+    @property
+    def required(self) -> Pins:
+        return all_pins(self.reference.survey.evidence())
+
+    def score(self, pins: Pins) -> Score:
+        """On an emulator of its own, since these runs are no trials of the search."""
+        emulator = EmulatedVerifier(self.session.prepared, self.session.options)
+        candidate, cases = Candidate.pinning(pins), self.reference.cases
+        damage = Score.worst(emulator.with_damage(candidate, case, Score()) for case in cases)
+        return damage if damage.problem else Score.worst(emulator.scores(candidate, cases).values())
+
+    def holds(self, pins: Pins) -> bool:
+        return self.score(pins).passes(self.session.options.tolerance)
+
+
+@dataclass(frozen=True)
+class Admission:
+    holding: Sequence[Alternative] = ()
+    doubts: Sequence[Aside] = ()
+
+
+def admit(session: Session, alternatives: Sequence[Alternative], reference: Reference) -> Admission:
+    """Adds to `reference` those that need a repair, if a cheap one exists."""
+    holding, doubts = [], list[Aside]()
+    for alternative in session.progress.each("Trying other plausible inputs", alternatives):
+        if any(_exceeds(alternative, doubt.alternative) for doubt in doubts):
+            continue
+        if (aside := Aside.of(session, alternative)) is None:
+            continue
+        base = all_pins(reference.survey.evidence())
+        repairs = dict.fromkeys((aside.required, aside.required | _front_end(aside)))
+        cheap = (pins for pins in repairs if _is_cheap(pins - base, aside))
+        if (repair := next((pins for pins in cheap if aside.holds(base | pins)), None)) is None:
+            doubts.append(aside)
+            continue
+        holding.append(alternative)
+        if repair:
+            reference.adopt(aside.reference.cases)
+    return Admission(holding, doubts)
+
+
+def _exceeds(alternative: Alternative, other: Alternative) -> bool:
+    """A still larger scale of the same convention would fare no better."""
+    if alternative.varied != other.varied or not (alternative.bounds and other.bounds):
+        return False
+    return alternative.bounds[0] <= other.bounds[0] < other.bounds[1] < alternative.bounds[1]
+
+
+def _front_end(aside: Aside) -> Pins:
+    """The nodes that work on the varied inputs before any weights do, and can lose their digits."""
+    prepared = aside.session.prepared
+    flow = prepared.flow
+    learned = flow.downstream(name for node in flow.learned_layers for name in node.outputs)
+    raw = flow.downstream(aside.alternative.varied, reads_values) - learned
+    nodes = {flow.producer[name].name for name in raw if name in flow.producer}
+    return frozenset(nodes & prepared.converter.lowering.keys())
+
+
+def _is_cheap(pins: Pins, aside: Aside) -> bool:
+    flow, flops = aside.session.prepared.flow, dict(aside.reference.survey.flops)
+    most_work = _LIGHT_SHARE * sum(flops.values())
+    if aside.alternative.same_results:
+        # Any scale is as likely as another, so more is at stake. The first layer is worth it.
+        learned = flow.downstream(name for node in flow.learned_layers for name in node.outputs)
+        flops = {n: work for n, work in flops.items() if learned & set(flow.nodes[n].inputs)}
+    elif len(pins) > _FEW_PINS:
+        return False
+    return sum(flops.get(name, 0) for name in pins) <= most_work
