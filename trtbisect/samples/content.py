@@ -100,10 +100,11 @@ def _at(level: float, content: Content) -> Content:
     return lambda random, shape: 0.5 + level * (content(random, shape) - 0.5)
 
 
+_CLOSE_BY = _at(0.2, _speech)
 # Speech at full scale, across a room (-40 dB) and close by; silence; and a room's own noise.
 SOUNDS: Sequence[Content] = (
     *(_speech, _tone, _at(0.01, _speech), noise),
-    *(_at(0, noise), _at(0.2, _speech), _at(0.001, noise), _at(0.05, _speech)),
+    *(_at(0, noise), _CLOSE_BY, _at(0.001, noise), _at(0.05, _speech)),
 )
 
 
@@ -117,6 +118,9 @@ def _wave(random: Random, shape: Shape) -> Array:
 
 # Rows take the scales in turn, so the odd ones are standardised first.
 FEATURES: Sequence[Content] = (noise, _bell, _wave, _bell, noise, _bell)
+
+
+TYPICAL = {_photo, _speech, _CLOSE_BY, noise, _bell, _wave}
 
 
 def text(random: Random, shape: Shape, count: int) -> Array:

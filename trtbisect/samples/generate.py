@@ -32,7 +32,6 @@ class _Sequence:
     """How one row of a sequence is laid out, in all the inputs that describe it."""
 
     filled: float = 1.0
-    pads_left: bool = False
     rare: bool = False
     """It holds the tokens with extreme embeddings."""
     pads_with_last_id: bool = False
@@ -40,20 +39,18 @@ class _Sequence:
     """Its positions end at the highest."""
 
     def padding(self, length: int) -> slice:
-        real = math.ceil(length * self.filled)
-        return slice(0, length - real) if self.pads_left else slice(real, None)
+        return slice(math.ceil(length * self.filled), None)
 
 
 _SEQUENCES = (
     _Sequence(),
-    _Sequence(0.6, pads_left=True),
+    _Sequence(0.6),
     _Sequence(rare=True, late=True),
     _Sequence(0.05, pads_with_last_id=True),
     _Sequence(0.1),
     _Sequence(rare=True),
-    _Sequence(0.5),
 )
-LATE_TURN = 2
+PADDED_TURN, LATE_TURN = 1, 2
 
 
 def choose_roles(
@@ -125,9 +122,7 @@ class Generator:
         self._plain = plain
         self.late_positions = True
         """Whether positions may lie beyond the tokens that came before them."""
-        kinds = {role.kind for role in roles.values()}
-        self._is_padded = bool(kinds & {Kind.MASK, Kind.LENGTHS})
-        self._may_pad_left = Kind.MASK in kinds and Kind.LENGTHS not in kinds
+        self._is_padded = any(role.kind in (Kind.MASK, Kind.LENGTHS) for role in roles.values())
         self._rare = {
             name: itertools.cycle(rare)
             for name, role in roles.items()
@@ -142,6 +137,12 @@ class Generator:
             for role in self._roles.values()
         )
         return len(_SEQUENCES) if self._plain else max(counts, default=1)
+
+    def is_extreme(self, turn: int) -> bool:
+        kinds = {role.kind for role in self._roles.values()}
+        rare = Kind.IDS in kinds and _SEQUENCES[turn % len(_SEQUENCES)].rare
+        lists = (_CONTENTS[kind] for kind in kinds & _CONTENTS.keys())
+        return rare or any(each[turn % len(each)] not in content.TYPICAL for each in lists)
 
     def feeds(
         self,
@@ -174,8 +175,6 @@ class Generator:
 
     def _row(self, role: Role, spec: InputSpec, shape: Shape, turn: int, point: Point) -> Array:
         layout = _SEQUENCES[turn % len(_SEQUENCES)]
-        if not self._may_pad_left:
-            layout = replace(layout, pads_left=False)
         if role.kind in CARRIED:
             return content.noise(self._random, shape)
         if role.kind in DATA:
@@ -190,10 +189,9 @@ class Generator:
         elif role.kind is Kind.MASK:
             row = np.full(shape, role.values[0])
             if shape:
-                # Behind a cache, the tokens of this step stand at the end, and are real.
-                stepping = past_length(self._inputs, self._roles, point) > 0
-                padded = replace(layout, pads_left=True) if stepping else layout
-                row[..., padded.padding(shape[-1])] = role.values[1]
+                row[..., layout.padding(shape[-1])] = role.values[1]
+                if past_length(self._inputs, self._roles, point):
+                    row = row[..., ::-1]  # The tokens of this step stand at the end, and are real.
         else:
             row = self._ids(role, spec.name, shape, turn, layout)
         return np.clip(row, role.low, role.high)
@@ -217,7 +215,7 @@ class Generator:
             places = row.reshape(-1)[turn % 2 if row.size > 1 else 0 :: 2]
             places[:] = list(itertools.islice(self._rare[name], len(places)))
         elif turn and shape:
-            end = shape[-1] if layout.pads_left else layout.padding(shape[-1]).start
+            end = layout.padding(shape[-1]).start
             row[..., end - 1] = low + 1 + turn % 6 // 4  # Where vocabularies put the end of a text.
         if shape:
             row[..., layout.padding(shape[-1])] = high if layout.pads_with_last_id else 0

@@ -11,8 +11,9 @@ from trtbisect.samples.branches import reach
 from trtbisect.samples.climb import climb
 from trtbisect.samples.conventions import Draw, by_statistics, open_groups, plausible
 from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.samples.generate import LATE_TURN, Generator
+from trtbisect.samples.generate import LATE_TURN, PADDED_TURN, Generator
 from trtbisect.samples.inputs import batch_size
+from trtbisect.samples.left_padding import padded_on_the_left
 from trtbisect.samples.maker import Maker, Tried
 from trtbisect.samples.probe import Trace
 from trtbisect.samples.profiles import Point, Profile
@@ -79,10 +80,12 @@ class Inventor:
         reached = {name for _, tried in self._kept for name in tried.trace.nodes}
         self._keep("for a branch", *reach(self._maker, usual, reached, self._other_sizes()))
         if nearest := climb(self._maker, [tried for _, tried in self._kept], self._goal):
-            self._keep("moved towards the limit", nearest)
+            self._keep("moved towards the limit", replace(nearest, extreme=True))
 
         self._kept.sort(key=lambda kept: size_of(kept[1].point))
-        samples = [self._sample(n, why, t.feeds) for n, (why, t) in enumerate(self._kept, 1)]
+        samples = [
+            self._sample(n, why, t.feeds, t.extreme) for n, (why, t) in enumerate(self._kept, 1)
+        ]
         # A decoder spends its time on single tokens.
         opt = steps[0][1].point if steps and self._maker.named(Kind.CACHE) else usual.point
         result = self._result(samples, None if given else opt, list(self._alternatives(usual)))
@@ -109,13 +112,13 @@ class Inventor:
             episode=self._episode,
         )
 
-    def _sample(self, number: int, why: str, feeds: Arrays) -> Sample:
+    def _sample(self, number: int, why: str, feeds: Arrays, extreme: bool = False) -> Sample:
         inputs = self._maker.inputs
         shown = {n: a.shape for n, a in feeds.items() if self._maker.roles[n].kind not in CARRIED}
         shown |= {name: feeds[name].shape for name in self._maker.named(*CARRIED)[:1]}
         details = ", ".join(filter(None, (trtexec_shapes(shown), why)))
         label = f"generated sample {number} ({details})"
-        return Sample.keep(label, feeds, inputs, self._shaping.store)
+        return replace(Sample.keep(label, feeds, inputs, self._shaping.store), extreme=extreme)
 
     def _is_roomy(self, point: Point) -> bool:
         axes = self._maker.axes
@@ -191,7 +194,8 @@ class Inventor:
         maker.mixes_rows = mixed
         spans = Spans(maker, usual, set(Axis))
         largest = spans.largest()
-        self._keep("", *largest, *filter(None, [spans.smallest()]))
+        self._keep("", *(replace(end, extreme=not mixed) for end in largest))
+        self._keep("", *(replace(end, extreme=True) for end in [spans.smallest()] if end))
         maker.mixes_rows = True
         if not largest or largest[0].plain:
             return 0, 0
@@ -221,9 +225,10 @@ class Inventor:
         maker = self._maker
         rows = batch_size(maker.inputs, point) or 1
         feeds = maker.feeds(point, turn)
+        extreme = all(map(maker.generator.is_extreme, range(turn, turn + rows)))
         trace = maker.probe.run(feeds)
         if trace and trace.finite:
-            self._keep("", Tried(feeds, maker.settings_at(point), trace))
+            self._keep("", Tried(feeds, maker.settings_at(point), trace, extreme))
             return turn + rows
         if trace:
             # Silence and negative values were our idea. The model may never meet them.
@@ -260,8 +265,12 @@ class Inventor:
             rows = batch_size(maker.inputs, first.point) or 1
             share = self._affordable(first) // len(maker.combinations)
             turns = range(rows, min(maker.generator.turns, max(share * rows, 2)), rows)
-            more = (maker.attempt(maker.feeds(first.point, turn), [settings]) for turn in turns)
-            self._keep(why, first, *filter(None, more))
+            self._keep(why, first)
+            for turn in turns:
+                if tried := maker.attempt(maker.feeds(first.point, turn), [settings]):
+                    self._keep(
+                        why, replace(tried, extreme=rows == 1 and maker.generator.is_extreme(turn))
+                    )
 
     def _widest(self, usual: Tried) -> Alternative | None:
         maker = self._maker
@@ -284,8 +293,15 @@ class Inventor:
         for names in open_groups(maker):
             for found in plausible(maker, names, self._draw(usual.point), rows):
                 label = f"values in {found.scale}"
-                samples = [self._sample(next(number), label, tried.feeds) for tried in found.tried]
+                samples = [
+                    self._sample(next(number), label, tried.feeds, True) for tried in found.tried
+                ]
                 yield Alternative(label, samples, names, found.scale.bounds, found.same_results)
+        feeds = maker.feeds(usual.point, PADDED_TURN)
+        if (moved := padded_on_the_left(feeds, maker)) and (tried := maker.attempt(feeds | moved)):
+            label = "padding on the left"
+            sample = self._sample(next(number), label, tried.feeds, extreme=True)
+            yield Alternative(label, [sample], maker.named(Kind.MASK), likely=True)
 
 
 def _distinct(points: Iterable[Point]) -> Iterable[Point]:

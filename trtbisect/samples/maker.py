@@ -31,6 +31,7 @@ class Tried:
     feeds: Arrays
     settings: Settings
     trace: Trace
+    extreme: bool = False
     plain: bool = False
     """Noise stands in for harder rows, which were not finite."""
 

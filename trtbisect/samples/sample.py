@@ -16,6 +16,8 @@ class Sample:
     shapes: Mapping[str, Shape]
     batch: int | None
     load: Stored
+    extreme: bool = False
+    """Made to lie at the edge of what is ordinary."""
 
     @classmethod
     def keep(cls, label: str, feeds: Arrays, inputs: Inputs, store: ArrayStore) -> "Sample":
@@ -37,8 +39,8 @@ class Alternative:
     """The inputs that make it differ."""
     bounds: tuple[float, float] | None = None
     """Their range, if it is the scale that differs."""
-    same_results: bool = False
-    """The model undoes the difference, as one that normalises its input does."""
+    likely: bool = False
+    """It is as likely as the samples are, as any scale is for a model that normalises its input."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 from trtbisect.core.arrays import Array, Arrays, Extent
 from trtbisect.core.options import Kind
 from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.samples.inputs import batch_size
+from trtbisect.samples.generate import PADDED_TURN
+from trtbisect.samples.left_padding import padded_on_the_left
 from trtbisect.samples.maker import Maker
 from trtbisect.samples.regroup import batch_of
 from trtbisect.samples.sample import Alternative, Episode, Sample
@@ -96,6 +97,8 @@ def _changes(feeds: Arrays, whole: Arrays, maker: Maker) -> Iterator[tuple[str, 
         full = maker.generator.feeds(point)
         longer = (name for name in describing if np.sum(full[name]) > np.sum(feeds[name]))
         yield "filled to its full length", {name: full[name] for name in longer}
-    if masks and maker.named(Kind.IDS) and batch_size(maker.inputs, point):
-        padded = maker.generator.feeds(point, first_turn=1)
-        yield "padded on the left", {name: padded[name] for name in masks}
+    if masks:
+        # A row with no padding gets some, at the cost of its last tokens.
+        padded = maker.generator.feeds(point, PADDED_TURN)
+        cut = {name: padded[name] for name in masks if len(np.unique(feeds[name])) == 1}
+        yield "padded on the left", padded_on_the_left(feeds | cut, maker)

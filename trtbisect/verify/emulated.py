@@ -17,6 +17,9 @@ from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.verify.verifier import Trial, Verifier, Workload
 
+# A margin is for inputs that are harder than the samples, so the hardest ones need less of it.
+_EXTREME_AIM = 0.6
+
 
 @dataclass(frozen=True)
 class Followed:
@@ -132,12 +135,16 @@ class EmulatedVerifier(Verifier):
     def missing(self, candidate: Candidate, cases: Sequence[Case], goal: float) -> list[Case]:
         """The cases that miss the goal, worst first."""
         scored = sorted(self.scores(candidate, cases).items(), key=lambda pair: -pair[1].error)
-        return [case for case, score in scored if not score.meets(goal, self.tolerance)]
+        return [case for case, score in scored if not self._meets(case, score, goal)]
+
+    def _meets(self, case: Case, score: Score, goal: float) -> bool:
+        least = _EXTREME_AIM * self.tolerance if case.sample.extreme else 0
+        return score.meets(max(goal, least), self.tolerance)
 
     def meets(self, candidate: Candidate, cases: list[Case], goal: float) -> bool:
         """Stops at the first miss, and moves that case to the front for the next trial."""
         for case, score in self._each(candidate, cases, quick=True):
-            if not self.with_damage(candidate, case, score).meets(goal, self.tolerance):
+            if not self._meets(case, self.with_damage(candidate, case, score), goal):
                 cases.insert(0, cases.pop(cases.index(case)))
                 return False
         return True

@@ -19,6 +19,8 @@ from trtbisect.workflows.session import Session
 # norms, and a share of the matrix work that is lost in the noise of a timing.
 _FEW_PINS = 8
 _LIGHT_SHARE = 0.05
+# The error of one fault varies about this much from sample to sample.
+_NO_WORSE = 2
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,23 @@ def admit(session: Session, alternatives: Sequence[Alternative], reference: Refe
         base = all_pins(reference.survey.evidence())
         repairs = dict.fromkeys((aside.required, aside.required | _front_end(aside)))
         cheap = (pins for pins in repairs if _is_cheap(pins - base, aside))
-        if (repair := next((pins for pins in cheap if aside.holds(base | pins)), None)) is None:
+        working = (pins for pins in cheap if _adds_no_fault(aside, base, pins, reference))
+        if (repair := next(working, None)) is None:
             doubts.append(aside)
             continue
         holding.append(alternative)
         if repair:
             reference.adopt(aside.reference.cases)
     return Admission(holding, doubts)
+
+
+def _adds_no_fault(aside: Aside, base: Pins, pins: Pins, reference: Reference) -> bool:
+    """It passes, or fails little worse than the samples do before their own search."""
+    score, emulator = aside.score(base | pins), aside.session.emulator
+    if score.passes(emulator.tolerance) or score.problem or not pins - base:
+        return score.passes(emulator.tolerance)
+    own = Score.worst(emulator.scores(Candidate.pinning(base), reference.cases).values())
+    return not own.passes(emulator.tolerance) and score.error <= _NO_WORSE * own.error
 
 
 def _exceeds(alternative: Alternative, other: Alternative) -> bool:
@@ -91,6 +103,8 @@ def _front_end(aside: Aside) -> Pins:
     """The nodes that work on the varied inputs before any weights do, and can lose their digits."""
     prepared = aside.session.prepared
     flow = prepared.flow
+    if aside.alternative.bounds is None:
+        return frozenset()
     learned = flow.downstream(name for node in flow.learned_layers for name in node.outputs)
     raw = flow.downstream(aside.alternative.varied, reads_values) - learned
     nodes = {flow.producer[name].name for name in raw if name in flow.producer}
@@ -100,8 +114,8 @@ def _front_end(aside: Aside) -> Pins:
 def _is_cheap(pins: Pins, aside: Aside) -> bool:
     flow, flops = aside.session.prepared.flow, dict(aside.reference.survey.flops)
     most_work = _LIGHT_SHARE * sum(flops.values())
-    if aside.alternative.same_results:
-        # Any scale is as likely as another, so more is at stake. The first layer is worth it.
+    if aside.alternative.likely:
+        # More is at stake, which is worth the first layer and any number of cheap nodes.
         learned = flow.downstream(name for node in flow.learned_layers for name in node.outputs)
         flops = {n: work for n, work in flops.items() if learned & set(flow.nodes[n].inputs)}
     elif len(pins) > _FEW_PINS:

@@ -85,11 +85,13 @@ def _range_remedy(study: Study, bounds: tuple[float, float]) -> str:
 
 
 def _doubt(study: Study, other: Alternative, score: Score, scale: InputScale | None) -> Finding:
-    assert other.bounds is not None
     message = (
         f"The result does not hold with {other.label} for {listed(other.varied, 3)} "
         f"({_how(score)}), and no cheap repair was found."
     )
+    if other.bounds is None:
+        remedy = "If that can occur, pass such a sample with --inputs."
+        return Finding(Cause.INPUT_VARIATION, message, remedy=remedy, warning=True)
     message += f" It holds for {span_text(scale.safe)}." if scale else ""
     remedy = _range_remedy(study, other.bounds)
     return Finding(Cause.INPUT_RANGE, message, remedy=remedy, warning=True)
