@@ -1,42 +1,40 @@
 """At what scale of input would overflow begin?"""
 
 import bisect
-from collections.abc import Mapping
+
+import numpy as np
 
 from trtbisect.core.errors import BackendError
 from trtbisect.core.plan import Pins
 from trtbisect.core.results import InputScale
-from trtbisect.reference.cases import Case
+from trtbisect.judge.judge import Judge
 from trtbisect.reference.evidence import all_pins
 from trtbisect.reference.overflow import overflow_evidence
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.reference.survey import Survey
 from trtbisect.runtime.kernels import KernelError
+from trtbisect.samples.sample import Alternative
 
-# The bounds that inputs really have: standardised images, bytes, 12-bit scans and 16-bit audio.
-_BOUNDS = (4, 16, 64, 255, 1024, 4095, 32767)
+# The bounds that inputs really have: standardised images, bytes, 12-bit scans and 16-bit data.
+_BOUNDS = (4, 16, 64, 255, 1024, 4095, 32767, 65535)
 
 
 def probe_input_scale(
-    prepared: PreparedModel,
-    case: Case,
-    ranges: Mapping[str, tuple[float, float]],
-    pins: Pins,
-    timeout: float,
+    prepared: PreparedModel, judge: Judge, data: Alternative, pins: Pins, timeout: float
 ) -> InputScale | None:
-    """Scales the generated data up, and bisects for the first overflow that `pins` leave open."""
-    low = min((bounds[0] for bounds in ranges.values()), default=0.0)
-    high = max((bounds[1] for bounds in ranges.values()), default=0.0)
+    """Scales the data up, and bisects for the first overflow that `pins` leave open."""
+    low, high = data.bounds or (0, 0)
     if not (peak := max(-low, high)):
         return None
-    feeds = case.sample.load()
     culprits: dict[float, str | None] = {}
 
+    @np.errstate(over="ignore")
     def overflows(factor: float) -> bool:
-        survey = Survey(prepared, case.judge, headroom=1, timeout=timeout)
+        survey = Survey(prepared, judge, headroom=1, timeout=timeout)
         try:
-            scaled = {name: (feeds[name] * factor).astype(feeds[name].dtype) for name in ranges}
-            survey.run(feeds | scaled, "", case.job.seed)
+            for feeds in (sample.load() for sample in data.samples[:2]):
+                scaled = {n: (feeds[n] * factor).astype(feeds[n].dtype) for n in data.varied}
+                survey.run(feeds | scaled, "", 0)
         except (KernelError, BackendError):
             return True
         evidence = overflow_evidence(
@@ -46,7 +44,7 @@ def probe_input_scale(
         culprits[factor] = next(iter(exposed), None)
         return bool(exposed or survey.non_finite.findings)
 
-    factors = [bound / peak for bound in _BOUNDS if bound > peak]
+    factors = [bound / peak for bound in _BOUNDS if bound > 1.01 * peak]
     try:
         first = bisect.bisect_left(factors, True, key=overflows)
     except MemoryError:

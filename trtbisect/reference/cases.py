@@ -21,6 +21,7 @@ from trtbisect.reference.survey import Survey
 from trtbisect.reference.upgrade_check import check_upgrade
 from trtbisect.runtime.kernels import KernelError
 from trtbisect.runtime.walk import Executor
+from trtbisect.runtime.work import Work
 from trtbisect.samples.sample import Sample
 from trtbisect.system.store import ArrayStore, Stored
 
@@ -81,6 +82,12 @@ class Reference:
         job, choices = Job(sample.load, seed, survey.iterations), survey.replay.choices
         return Case(sample, job, self.judge, expected, self._store.keep(choices), survey.damage())
 
+    def adopt(self, cases: Sequence[Case]) -> None:
+        """Cases of another reference. They keep their judge, and add to the evidence here."""
+        for case in cases:
+            self.survey.run(case.sample.load(), case.sample.label, case.job.seed)
+        self.cases += cases
+
     @cached_property
     def faults(self) -> list[Finding]:
         """Why the model is wrong even in fp32."""
@@ -99,7 +106,7 @@ class Reference:
     def seconds_per_case(self) -> float:
         """A rough cost of one emulated run, from counts so that it is the same on any machine."""
         survey = self.survey
-        total = 5e-5 * survey.steps + 4e-9 * survey.elements + 3e-11 * sum(survey.flops.values())
+        total = Work(survey.steps, survey.elements, sum(survey.flops.values())).seconds
         return total / len(self.cases)
 
 

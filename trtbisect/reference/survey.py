@@ -1,6 +1,5 @@
 """The fp32 reference run, which takes the statistics of each tensor as it is made."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from trtbisect.core.arrays import Array, Arrays, Extent, is_fp32
@@ -17,6 +16,7 @@ from trtbisect.reference.overflow import overflow_evidence
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.reference.underflow import UnderflowWatch
 from trtbisect.runtime.walk import Walker
+from trtbisect.runtime.work import flops
 
 
 class Survey(Walker[Watched]):
@@ -108,7 +108,7 @@ class Survey(Walker[Watched]):
         self.replay.record(node, arrays, results)
         self.steps += 1
         if node.op in ops.MATRIX:
-            self.flops[node.name] = self.flops.get(node.name, 0) + _flops(node, arrays, results)
+            self.flops[node.name] = self.flops.get(node.name, 0) + flops(node, arrays, results)
         return outputs
 
     def _measure(self, name: str, array: Array) -> Extent:
@@ -117,17 +117,3 @@ class Survey(Walker[Watched]):
         self.elements += array.size
         self._beyond.update([name] * (extent.peak > self._prepared.precision.limit))
         return extent
-
-
-def _flops(node: Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-    """Exact for MatMul, Gemm and Conv; the right order of magnitude for the rest."""
-    data, result = inputs[0], next(output for output in outputs if output is not None)
-    if not data.size or not result.size or not data.ndim:
-        return 0
-    if node.op == "Conv":
-        depth = inputs[1][0].size
-    elif node.op == "ConvTranspose":
-        return int(2 * data.size * inputs[1][0].size)
-    else:
-        depth = data.shape[0 if node.attribute("transA") else -1]
-    return int(2 * result.size * depth)

@@ -36,6 +36,9 @@ class InputSpec:
         size = self.shape[self.batch_axis]
         return size if isinstance(size, int) else None
 
+    def is_open(self, axis: int) -> bool:
+        return self.shape is None or not isinstance(self.shape[axis], int)
+
     def check(self, shape: Shape, source: str, free_axis: int | None = None) -> None:
         if self.shape is None:
             return
@@ -91,7 +94,7 @@ def _open_batch_axis(spec: InputSpec) -> int | None:
     for axis, size in enumerate(spec.shape):
         if isinstance(size, str) and "batch" in size.lower():
             return axis
-    if not spec.shape or isinstance(spec.shape[0], int):
+    if not spec.shape or isinstance(spec.shape[0], int) or spec.shape[0] in ("H", "h", "height"):
         return None
     # A lone dynamic axis of floats is more often a signal than a batch of scalars.
     signal = len(spec.shape) == 1 and spec.dtype.kind == "f" and not _named_batch(spec.shape[0])

@@ -40,7 +40,7 @@ class Repair:
 def propose(planner: Planner, verifier: Verifier, plain_passes: bool) -> Repair:
     """An engine or a check that passes as it is gets only the pins for headroom."""
     pins, notes = planner.diagnosis.required, []
-    if (verifier is planner.emulator or not plain_passes) and (choice := planner.plan()):
+    if (verifier is planner.emulator or not plain_passes) and (choice := planner.choice):
         pins, aim = choice.pins, AIM * verifier.tolerance
         scores = planner.emulator.scores(Candidate.pinning(pins), planner.cases).values()
         if pins and not plain_passes and any(score.row_error > aim for score in scores):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trtbisect.core.candidate import PLAIN, Candidate
 from trtbisect.core.findings import Finding
@@ -39,7 +40,8 @@ class Planner:
             Candidate.pinning(pins), cases, share * self.emulator.tolerance
         )
 
-    def plan(self) -> PinChoice | None:
+    @cached_property
+    def choice(self) -> PinChoice | None:
         """None if no pins help."""
         required, tolerance = self.diagnosis.required, self.emulator.tolerance
         # Pins that are there for headroom alone need not improve on a result that passes.

@@ -22,6 +22,7 @@ from trtbisect.reference.evidence import blame, one_per_origin
 from trtbisect.report.tables import csv_text
 from trtbisect.report.text import error_text, plural
 from trtbisect.verify.verifier import Trial, Verifier
+from trtbisect.workflows.caveats import caveats
 from trtbisect.workflows.out_folder import REPORTS, OutFolder
 from trtbisect.workflows.provenance import invocation
 from trtbisect.workflows.publish import publish, publish_report
@@ -59,7 +60,8 @@ def compare(
                 raise InputError(
                     "--loadEngine needs TensorRT and a GPU, here or by --ssh, and no --check."
                 )
-            study = measure(session)
+            # A user's engine has its own profile, which a guessed range could leave.
+            study = measure(session.at([]) if engine and not session.collector.points else session)
             with verifying(session, builders, folder, "compare") as verifier:
                 result = _compare(study, verifier, candidate, engine, notes + builders.notes)
                 command = invocation("compare", session.source.label, options, **flags)
@@ -90,16 +92,25 @@ def _compare(
         findings = one_per_origin(
             findings + _unexplained(layers.origins, findings, study), prepared.flow
         )
+    # What a build of the user's own keeps in fp32 is not known, so it cannot be emulated.
+    drift = study.drift if trial.passed and not engine else None
+    if drift and not (score := drift.score(pins)).passes(verifier.tolerance):
+        trial = replace(trial, outcome=Outcome.BAD, scores=[score])
+        summary, findings = (
+            _summary(trial, verifier, candidate, engine),
+            [*findings, drift.finding(pins)],
+        )
+    limits = caveats(study, pins if trial.passed else None)
     extents, fp32 = reference.survey.extents, layers.in_fp32
     table = layer_table(prepared, extents, findings, pins, verifier.tolerance, layers.readings, {})
     return CompareResult(
         ok=trial.passed,
         summary=summary,
-        findings=session.located(findings),
+        findings=session.located([*findings, *limits.findings]),
         score=trial.score,
         bindings=trial.bindings,
         pinned=prepared.flow.in_order(pins),
-        input_scale=study.input_scale(pins) if trial.passed else None,
+        input_scale=limits.input_scale,
         layers=[replace(r, fp32_error=fp32[r.node].error) if r.node in fp32 else r for r in table],
         **session.results(study.samples, verifier, trial.score, notes + layers.notes),
     )

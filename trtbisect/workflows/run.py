@@ -19,6 +19,7 @@ from trtbisect.diagnose.on_engine import fp32_faults
 from trtbisect.report.text import error_text, place_text
 from trtbisect.search.confirm import Confirmation, Repair, propose
 from trtbisect.verify.verifier import Verifier, Workload
+from trtbisect.workflows.caveats import caveats
 from trtbisect.workflows.delivery import Delivered, Destination, deliver
 from trtbisect.workflows.out_folder import DELIVERY, ENGINE, OutFolder, delivered_names
 from trtbisect.workflows.provenance import invocation
@@ -78,10 +79,13 @@ def conclude(
         return Conclusion(Verdict.NOT_PRECISION, Repair(None, faults))
     plain = [verifier.baseline(PLAIN, workload) for workload in workloads]
     # 3. The evidence.
-    cases = [case for workload in workloads for case in workload.cases]
-    planner = replace(study.planner, cases=cases)
+    cases = [case for w in workloads for case in w.cases if case not in study.wider]
+    planner = study.planner if cases == reference.cases else replace(study.planner, cases=cases)
     # 4. The repair that it demands, and what else the emulator needs.
     proposal = propose(planner, verifier, all(trial.passed for trial in plain))
+    proposal = study.drift.steadied(proposal) if study.drift else proposal
+    if proposal.candidate is None:
+        return Conclusion(Verdict.UNRESOLVED, proposal)
     # 5. Its confirmation. A fault that remains is the verifier's own, and is bisected there.
     repair = Confirmation(planner, verifier, workloads, session.options.repeat).of(proposal)
     if repair.candidate is None:
@@ -110,7 +114,7 @@ def _run(session: Session, out: StrPath | None, engine: Path | None, command: st
     folder = OutFolder.for_model(session.source.stem, out, session.protected, names)
     if engine and engine.resolve() != (folder.path / ENGINE).resolve():
         folder.check_beside(engine)
-    study = measure(session)
+    study = measure(session).widened()
     with verifying(session, builders, folder, "run") as verifier:
         workload, destination = study.workload, Destination(folder, builders, engine)
         conclusion = conclude(study, verifier, [workload], destination)
@@ -132,10 +136,11 @@ def _run(session: Session, out: StrPath | None, engine: Path | None, command: st
         notes = [*builders.notes, *repair.notes, *delivered.notes]
         if engine and "engine" not in delivered.files:
             notes.append(f"No engine was built, so nothing was written to {engine}.")
+        limits = caveats(study, pins if conclusion.ok else None, vary=True)
         result = RunResult(
             ok=conclusion.ok,
             verdict=conclusion.verdict,
-            findings=session.located(repair.findings),
+            findings=session.located([*repair.findings, *limits.findings]),
             pinned=session.prepared.flow.in_order(pins),
             before=trials["plain"].score if trials else None,
             after=after,
@@ -145,7 +150,7 @@ def _run(session: Session, out: StrPath | None, engine: Path | None, command: st
             instruction=delivered.instruction,
             next_command=delivered.next_command,
             layers=_layers(study, repair.findings, pins, emulate=bool(trials)),
-            input_scale=study.input_scale(pins) if conclusion.ok else None,
+            input_scale=limits.input_scale,
             trials=[r for v in dict.fromkeys([session.emulator, verifier]) for r in v.records],
             invocation=command,
             **session.results(study.samples, verifier, after, notes),

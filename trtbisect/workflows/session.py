@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtbisect.core.arrays import Arrays, Extent, is_fp32
 from trtbisect.core.errors import InputError, TrtbisectError
 from trtbisect.core.files import scratch_folder
 from trtbisect.core.findings import Finding
@@ -18,11 +17,7 @@ from trtbisect.diagnose.source_map import with_sources
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import Target, resolve_target
 from trtbisect.reference.prepared import PreparedModel
-from trtbisect.runtime.kernels import KernelError
-from trtbisect.runtime.walk import Executor
 from trtbisect.samples.collect import Collector
-from trtbisect.samples.flags import parse_ranges, trtexec_shapes
-from trtbisect.samples.given import keep_given, read_given
 from trtbisect.samples.profiles import Point, resolve_profiles
 from trtbisect.samples.sample import SampleSet
 from trtbisect.system.store import ArrayStore
@@ -89,7 +84,8 @@ class Session:
         options, inputs = source.options, prepared.inputs
         target = resolve_target(options.jetpack, options.tensorrt)
         profiles, points = resolve_profiles(inputs, options.shape_bounds, options.shapes)
-        collector = Collector(prepared.flow, inputs, prepared.half_inputs, profiles, points, store)
+        model = (prepared.flow, prepared.analysed, inputs, prepared.half_inputs)
+        collector = Collector(*model, profiles, points, store, options)
         emulator = EmulatedVerifier(prepared, options)
         return cls(source, prepared, collector, emulator, target, progress, resources)
 
@@ -108,26 +104,14 @@ class Session:
 
     def at(self, points: Sequence[Point]) -> "Session":
         """For these shapes, in place of those that the flags name."""
-        return replace(self, collector=replace(self.collector, profiles=(), points=points))
+        return replace(
+            self,
+            collector=replace(self.collector, profiles=(), points=points, guesses_a_range=False),
+        )
 
     def supplied_samples(self) -> SampleSet | None:
-        if not self.options.has_samples:
-            return None
-        inputs, half_inputs = self.prepared.inputs, self.prepared.half_inputs
-        given = keep_given(read_given(self.options, inputs), inputs, half_inputs, self.store)
-        return self.collector.supplied(given, self._accepts)
-
-    def generated_samples(self, plain: bool) -> SampleSet:
-        options = self.options
-        ranges = {} if options.val_range is None else parse_ranges(options.val_range)
-        return self.collector.generated(ranges, options.seed, plain, self._accepts)
-
-    def _accepts(self, feeds: Arrays) -> bool:
-        try:
-            results = Executor(self.prepared.analysed, self.options.timeout).walk(feeds)
-        except KernelError:
-            return False
-        return not any(is_fp32(result) and Extent.of(result).has_nan for result in results.values())
+        collector = self.collector
+        return collector.supplied(collector.given()) if self.options.has_samples else None
 
     def located(self, findings: list[Finding]) -> list[Finding]:
         """With their places in the PyTorch source, and followed by its warnings."""
@@ -137,12 +121,11 @@ class Session:
         self, samples: SampleSet, verifier: Verifier, score: Score | None, notes: Iterable[str]
     ) -> dict[str, Any]:
         """The fields of `Analysis` that every command fills in alike. `score` is the verdict's."""
-        shapes = list(dict.fromkeys(trtexec_shapes(sample.shapes) for sample in samples.samples))
         notes = [*self.source.notes, *self.prepared.notes, *notes, *samples.notes, *verifier.notes]
         return _settings(self.source) | {
             "backend": verifier.info,
             "builds": verifier.builds,
-            "samples": SamplesInfo(samples.count, samples.generated, len(samples.samples), shapes),
+            "samples": self.collector.describe(samples),
             "unchecked": self.prepared.unchecked,
             "allowances": score.allowances if score else (),
             "judged_by_emulator": score.emulated if score else (),

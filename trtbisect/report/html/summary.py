@@ -88,13 +88,8 @@ def _analysis(
     instruction: str | None,
     command: str | None = None,
 ) -> Summary:
-    scale = result.input_scale
-    rows = [
-        *rows,
-        *words.judging_rows(result.allowances, result.judged_by_emulator),
-        ("Samples", words.samples_text(result.samples)),
-        ("Inputs", words.scale_text(scale) if scale else None),
-    ]
+    judging = words.judging_rows(result.allowances, result.judged_by_emulator)
+    rows = [*rows, *judging, *words.input_rows(result)]
     emulated = result.backend.emulated
     return Summary(result.model.name, verdict, headline, emulated, rows, instruction, command)
 
@@ -130,7 +125,10 @@ def _compare(result: CompareResult) -> Summary:
     return _analysis(
         result,
         _pass_or_fail(result),
-        result.summary or f"Error in {result.precision}: {words.error_text(result.score)}.",
+        words.with_limits(
+            result.summary or f"Error in {result.precision}: {words.error_text(result.score)}.",
+            result,
+        ),
         [("Worst", words.place_text(failed) if failed else None)],
         "trtbisect run with the same flags finds the pins." if failed else None,
     )
