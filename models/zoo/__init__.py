@@ -16,6 +16,7 @@ from . import (
     not_precision,
     overflow,
     rounding,
+    streams,
     underflow,
 )
 from .case import Case
@@ -36,6 +37,7 @@ _THEMES = (
     underflow,
     constants,
     rounding,
+    streams,
     inside,
     hidden,
     drowned,

@@ -24,7 +24,6 @@ from trtbisect.reference.ranges import measure_ranges
 from trtbisect.runtime.walk import Executor
 
 FP16 = Precision.FP16
-CASES = ZOO | {generator.__name__: generator for generator in streams.GENERATORS}
 OF_RANGE = [
     *("example", "layer_norm_overflow", "rms_norm_overflow", "group_norm_overflow", "long_sum"),
     *("l2_norm_overflow", "residual_stream", "attention_overflow", "low_headroom", "one_row"),
@@ -87,7 +86,7 @@ class Subject:
 
 
 def from_zoo(name):
-    case = CASES[name]()
+    case = ZOO[name]()
     onnx.save(case.model, "model.onnx")
     random = np.random.default_rng(1)
     return case, Subject.of([case.sample(random, batch) for batch in case.batches])

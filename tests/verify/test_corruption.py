@@ -100,8 +100,8 @@ def verdicts(name):
 
         def trials(change):
             class Corrupting(EmulatedVerifier):
-                def emulation(self, mixed):
-                    emulation = super().emulation(mixed)
+                def emulation(self, candidate, mixed=None):
+                    emulation = super().emulation(candidate, mixed)
                     run = emulation.run
                     emulation.run = lambda *given: (got := run(*given)) | {"y": change(got["y"])}
                     return emulation

@@ -151,7 +151,7 @@ def build(trt: Any, logger: Any, args: argparse.Namespace) -> None:
         raise BuildError(f"TensorRT cannot parse {args.onnx}: {reason}")
 
     config = builder.create_builder_config()
-    precision, pins = _read_plan(args.plan) if args.plan else (args.precision, [])
+    precision, pins = _read_plan(args.plan, args.onnx) if args.plan else (args.precision, [])
     if precision:
         config.set_flag(_member(trt, "BuilderFlag", precision.upper()))
     if args.int8:
@@ -215,12 +215,20 @@ def _member(trt: Any, enum: str, name: str) -> Any:
     return getattr(getattr(trt, enum), name)
 
 
-def _read_plan(path: str) -> "tuple[str, list[str]]":
+def _read_plan(path: str, model: str) -> "tuple[str, list[str]]":
     try:
         plan = json.loads(_read(path))
-        if plan["schema"] == 1:
+        if plan["schema"] == 2:
+            with open(model, "rb") as file:
+                # The mark follows the producer's name and version, at the start of the file.
+                if plan["rescaling_mark"].encode() not in file.read(256):
+                    raise BuildError(
+                        f"{path} is for a rescaled model, and {model} is not that. "
+                        "Use the named.onnx that came with the plan."
+                    )
+        if plan["schema"] in (1, 2):
             return plan["precision"], [pin["node"] for pin in plan["pins"]]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise BuildError(f"{path} is not a plan. Use the plan.json that came with this script.")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtbisect.backends.protocol import EngineFailure
 from trtbisect.backends.release import Recipe, Release
-from trtbisect.core.candidate import FP32, Candidate
+from trtbisect.core.candidate import FP32, PLAIN, Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options
@@ -22,9 +22,12 @@ from trtbisect.system.machines import Machine, local_machine
 from trtbisect.system.trtexec import find_trtexec
 
 SCRIPT = Path(__file__).with_name("build_engine.py")
-NAMED = "named.onnx"
+NAMED, RESCALED = "named.onnx", "rescaled.onnx"
 
 _ON_JETPACK = "/usr/src/tensorrt/bin/trtexec"
+_ANY_RELEASE = (
+    "Build the rescaled model with plain --fp16 (on TensorRT 11, mixed.onnx with --stronglyTyped):"
+)
 _CURRENT = Release((11,))
 _LAST_WITH_WEAK_TYPING = Release((10,))
 
@@ -63,18 +66,23 @@ def delivery(
     built_with = None
     if info and info.version and info.name in ("tensorrt", "trtexec"):
         built_with = Release.parse(info.version)
-    default = _LAST_WITH_WEAK_TYPING if options.typing == "weak" else _CURRENT
+    as_it_is = bool(converter.mark) and candidate == PLAIN
+    weak = options.typing == "weak" or (as_it_is and options.typing == "auto")
+    default = _LAST_WITH_WEAK_TYPING if weak else _CURRENT
     release = Release(target_version) if target_version else built_with or default
     recipe = release.recipe(options, converter, candidate)
     by_flags = isinstance(info, PinnedByFlags) and release.has("layer_precision_flags")
     by_script = needs_script(release, recipe, profiles, by_flags)
-    model = out / ("mixed.onnx" if recipe.strong else NAMED)
+    model = out / ("mixed.onnx" if recipe.strong else RESCALED if as_it_is else NAMED)
     plugins = [
         str(Path(path).absolute()) if not options.ssh and Path(path).is_file() else path
         for path in options.plugins
     ]
     files = {}
-    if not recipe.strong:
+    if converter.mark:
+        write_model(converter.convert(FP32), staging / RESCALED)
+        files["rescaled_model"] = RESCALED
+    if not recipe.strong and (target_version or built_with or not as_it_is):
         write_model(converter.convert(FP32), staging / NAMED)
         files["named_model"] = NAMED
     if by_script:
@@ -86,7 +94,10 @@ def delivery(
         flags = trtexec_flags(release, recipe, profiles, plugins, converter)
         words = [_trtexec_for(release, info, options), f"--onnx={model}", *flags]
     command = shlex.join([*words, f"--saveEngine={engine}"])
-    return Delivery(command, _instruction(release, recipe, converter, by_script), files)
+    instruction = _instruction(release, recipe, converter, by_script)
+    if as_it_is and not (recipe.strong or target_version or built_with):
+        instruction = _ANY_RELEASE
+    return Delivery(command, instruction, files)
 
 
 def _trtexec_for(release: Release, info: BackendInfo | None, options: Options) -> str:

@@ -118,6 +118,9 @@ def option_flags(
     max_builds: Annotated[
         int | None, Option(help="Stop with the best plan after this many.")
     ] = None,
+    repair: Annotated[
+        str, Option(metavar="METHOD", help="For run and sweep --fix: auto, pins or rescale.")
+    ] = Options.repair,
     repeat: Annotated[
         int, Option(help="Count a build or check as good after this many passes.")
     ] = 1,
@@ -153,6 +156,7 @@ def option_flags(
         ssh=ssh,
         check=check,
         repeat=repeat,
+        repair=repair,
         max_builds=max_builds,
         accumulate=accumulate,
         trtexec=trtexec,

@@ -66,6 +66,7 @@ class Options:
     check: str | None = None
     max_builds: int | None = None
     repeat: int = 1
+    repair: str = "auto"
     accumulate: bool = False
     typing: str = "auto"
     plugins: Sequence[str] = ()
@@ -85,6 +86,7 @@ class Options:
             or self.max_builds >= 2,
             "--check needs {model}, {plan} or {engine} in it.": self.check is None
             or bool(re.search(r"\{(model|plan|engine)\}", self.check)),
+            "--repair must be auto, pins or rescale.": self.repair in ("auto", "pins", "rescale"),
             "--repeat must be at least 1.": self.repeat >= 1,
             f"--backend must be one of {', '.join(BACKENDS)}.": self.backend in BACKENDS,
             "--val-range is for generated inputs. Leave out either it or your own inputs.": not (

@@ -10,9 +10,12 @@ from trtbisect.core.errors import InputError, first_line
 from trtbisect.core.files import existing_file, write_text
 from trtbisect.core.limits import MAX_PLAN_BYTES
 from trtbisect.core.precision import Precision
+from trtbisect.core.rescaling import NO_RESCALING, Rescaling
 from trtbisect.core.version import TOOL
 
-SCHEMA = 1
+# A plan gets the oldest schema that can hold it. So a reader of schema 1 alone refuses just those
+# plans whose pins would be wrong without their rescaling.
+SCHEMAS = (1, 2)
 
 Pins = frozenset[str]
 NO_PINS: Pins = frozenset()
@@ -30,14 +33,16 @@ class Pin:
 class Plan:
     precision: Precision
     pins: tuple[Pin, ...] = ()
+    rescaling: Rescaling = NO_RESCALING
 
     def to_dict(self) -> dict[str, Any]:
+        scales = {"rescaling_mark": self.rescaling.mark, "rescaling": self.rescaling.to_json()}
         return {
-            "schema": SCHEMA,
+            "schema": SCHEMAS[bool(self.rescaling)],
             "tool": TOOL,
             "precision": self.precision.value,
             "pins": [asdict(pin) for pin in self.pins],
-        }
+        } | (scales if self.rescaling else {})
 
     def save(self, path: Path | str) -> None:
         write_text(Path(path).expanduser(), json.dumps(self.to_dict(), indent=2) + "\n")
@@ -65,12 +70,14 @@ class Plan:
 def _from_document(document: Any) -> Plan:
     if not isinstance(document, dict) or not isinstance(document.get("pins"), list):
         raise ValueError("it has no list of 'pins'")
-    if document.get("schema") != SCHEMA:
+    if document.get("schema") not in SCHEMAS:
         raise ValueError(
-            f"its schema is {document.get('schema')!r}, and this release reads {SCHEMA} "
+            f"its schema is {document.get('schema')!r}, and this release reads up to {SCHEMAS[-1]} "
             "(a newer plan needs a newer trtbisect)"
         )
-    return Plan(Precision(document.get("precision")), tuple(map(_pin, document["pins"])))
+    pins = tuple(map(_pin, document["pins"]))
+    scales = document.get("rescaling", [] if document["schema"] == 1 else None)
+    return Plan(Precision(document.get("precision")), pins, Rescaling.from_json(scales))
 
 
 def _pin(entry: Any) -> Pin:

@@ -1,5 +1,6 @@
 """Which powers of two the nodes of a model read and write their values in."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,11 @@ class Rescaling:
 
     def __bool__(self) -> bool:
         return bool(self.nodes)
+
+    @property
+    def mark(self) -> str:
+        """Text by which a model file shows that it has these exponents."""
+        return f"rescaled {hashlib.sha256(ascii(self.nodes).encode()).hexdigest()[:16]}"
 
     def to_json(self) -> list[dict[str, Any]]:
         return [

@@ -106,6 +106,24 @@ class InputScale:
 
 
 @dataclass(frozen=True)
+class ScaledWeight:
+    constant: str
+    exponent: int
+    parameter: str | None = None
+    """Its name in torch."""
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    constants: list[ScaledWeight]
+    added_muls: list[str]
+    exact: bool
+    """Whether fp32 gives the same bits. Past a shifted Log, it agrees to its rounding."""
+    least_headroom: float | None
+    least_headroom_at: str | None
+
+
+@dataclass(frozen=True)
 class Layer:
     """The range is the reference's. A NaN or an infinity makes the error infinite."""
 
@@ -149,6 +167,7 @@ class Analysis(Result):
     files: dict[str, Path] = field(default_factory=dict)
     builds: int = 0
     pinned: list[str] = field(default_factory=list)
+    rescaled: Rescaled | None = None
     allowances: Sequence[Allowance] = ()
     """Those that the verdict rests on."""
     judged_by_emulator: Sequence[str] = ()

@@ -39,6 +39,7 @@ def layer_table(
     layers = []
     for name, node in flow.nodes.items():
         extent = sum_extents(extents, node.outputs)
+        to_users_scale = 2.0 ** -prepared.exponents.get(node.outputs[0], 0)
         reading, mixed = readings.get(name), mixed_readings.get(name)
         spoilt = extent.has_nan or (reading is not None and reading.error > tolerance)
         if name in origins:
@@ -59,9 +60,11 @@ def layer_table(
                 node.op,
                 "pinned" if name in pins else prepared.precision.value if lowered else "fp32",
                 status,
-                extent.low if measured else None,
-                extent.high if measured else None,
-                reading.smallest if reading and math.isfinite(reading.smallest) else None,
+                extent.low * to_users_scale if measured else None,
+                extent.high * to_users_scale if measured else None,
+                reading.smallest * to_users_scale
+                if reading and math.isfinite(reading.smallest)
+                else None,
                 reading.error if reading else None,
                 mixed.error if mixed else None,
                 extent.has_nan or bool(reading and math.isinf(reading.error)),

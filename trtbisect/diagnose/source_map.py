@@ -104,6 +104,14 @@ def module_of(node: Node) -> str | None:
     return scoped_module(node.name)
 
 
+def parameter_name(constant: str, reader: Node, flow: Flow) -> str | None:
+    """The exporters keep a parameter's name, unless they transpose it for a MatMul."""
+    if re.fullmatch(r"[\w.]+\.(weight|bias|running_mean|running_var)", constant):
+        return constant
+    module = module_of(reader) if reader in flow.learned_layers else None
+    return f"{module}.weight" if module and constant == reader.inputs[1] else None
+
+
 def scoped_module(name: str) -> str | None:
     """The path in a node name from the TorchScript exporter."""
     if not name.startswith("/"):

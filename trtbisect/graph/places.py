@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from trtbisect.core.errors import InputError
 from trtbisect.core.plan import Pin, Pins, Plan
 from trtbisect.core.precision import Precision
+from trtbisect.core.rescaling import Rescaling
 from trtbisect.graph.flow import Flow
 
 
@@ -62,12 +63,14 @@ def kinds(flow: Flow) -> dict[str, object]:
     }
 
 
-def make_plan(flow: Flow, precision: Precision, causes: Mapping[str, str]) -> Plan:
+def make_plan(
+    flow: Flow, precision: Precision, causes: Mapping[str, str], rescaling: Rescaling
+) -> Plan:
     places = fingerprints(flow) if causes else {}
     pins = (
         Pin(name, flow.nodes[name].op, places[name], causes[name]) for name in flow.in_order(causes)
     )
-    return Plan(precision, tuple(pins))
+    return Plan(precision, tuple(pins), rescaling)
 
 
 def pins_of(plan: Plan, flow: Flow) -> Pins:

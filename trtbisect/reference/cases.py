@@ -1,6 +1,5 @@
 """Run the reference on every sample, and keep what candidates are compared with."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,8 +60,7 @@ class Reference:
         check_upgrade(prepared, self.judge, self.cases[0].job, self.cases[0].expected)
 
     def run(self, sample: Sample) -> Case:
-        seed = zlib.crc32(ascii(sample.label).encode())
-        feeds, survey = sample.load(), self.survey
+        feeds, seed, survey = sample.load(), sample.seed, self.survey
         try:
             results = survey.run(feeds, sample.label, seed)
         except KernelError as error:

@@ -1,5 +1,6 @@
 """The user's model, loaded and ready to be analysed."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import onnx
 from trtbisect.core.arrays import Extent
 from trtbisect.core.errors import InputError, listed
 from trtbisect.core.precision import Precision
+from trtbisect.core.rescaling import NO_RESCALING, Rescaling
 from trtbisect.core.rounding import DTYPES, PRECISIONS
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
@@ -19,6 +21,7 @@ from trtbisect.graph.lowering import find_lowering, quantized_nodes
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.passes.normalize import normalized, without_dead_nodes
+from trtbisect.graph.passes.rescale import Changes, rescaled
 from trtbisect.graph.passes.upgrade import upgraded
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.graph.weights import check_supported
@@ -63,36 +66,50 @@ class PreparedModel:
         for name, kind in original.types.items():
             if kind.dtype:
                 check_supported(kind.dtype, name)
-        self.model, lacking = with_runtime_types(normalized(original))
-        self.flow = Flow(self.model)
-        self.inputs = describe_inputs(self.model)
-
-        runnable = runnable_nodes(self.model, lacking)
-        dynamic_batch = all(spec.fixed_batch is None for spec in self.inputs.values())
-        self.judged = judged_tensors(self.flow, runnable, dynamic_batch)
-        results = tuple(tensor.name for tensor in self.judged)
-        graph = without_dead_nodes(replace(self.model.graph, nodes=runnable, outputs=results))
-        self.analysed = replace(self.model, graph=graph)
-        """The part that onnxruntime can run, with the judged tensors as its outputs."""
-        self.unchecked = self.flow.in_order(self.flow.nodes.keys() - {n.name for n in graph.walk()})
-
-        io_types = {
-            name: original.types[name].dtype
-            for name in (*self.model.graph.inputs, *self.model.graph.outputs)
-            if self.model.is_float(name)
-        }
+        model = normalized(original)
+        edges = filter(model.is_float, (*model.graph.inputs, *model.graph.outputs))
+        io_types = {name: original.types[name].dtype for name in edges}
+        self.rescaling = NO_RESCALING
+        self.exponents: Mapping[str, int] = {}
+        """The power of two by which each value differs from the user's own."""
+        self._check_analysable(self._analyse(model, io_types))
         self.half_inputs: Mapping[str, Any] = {
             name: DTYPES[PRECISIONS[io_types[name]]]
             for name in self.inputs
             if io_types.get(name) in PRECISIONS
         }
-        lowering = find_lowering(self.flow, precision, self.unchecked)
-        self.converter = Converter(self.model, precision, lowering, io_types)
-        self.constant_extent = functools.cache(
-            lambda name: Extent.of(self.flow.model.constants[name])
-        )
-        self._check_analysable(lacking)
         self._note_existing_precisions(original)
+
+    def _analyse(self, model: Model, io_types: Mapping[str, int]) -> list[Node]:
+        """Returns the nodes that onnxruntime lacks."""
+        self.model, lacking = with_runtime_types(model)
+        self.flow = flow = Flow(self.model)
+        self.inputs = describe_inputs(self.model)
+        runnable = runnable_nodes(self.model, lacking)
+        dynamic_batch = all(spec.fixed_batch is None for spec in self.inputs.values())
+        self.judged = judged_tensors(flow, runnable, dynamic_batch)
+        results = tuple(tensor.name for tensor in self.judged)
+        graph = without_dead_nodes(replace(self.model.graph, nodes=runnable, outputs=results))
+        self.analysed = replace(self.model, graph=graph)
+        """The part that onnxruntime can run, with the judged tensors as its outputs."""
+        self.unchecked = flow.in_order(flow.nodes.keys() - {node.name for node in graph.walk()})
+        lowering = find_lowering(flow, self.precision, self.unchecked)
+        mark = self.rescaling.mark if self.rescaling else ""
+        self.converter = Converter(self.model, self.precision, lowering, io_types, mark)
+        self.constant_extent = functools.cache(lambda name: Extent.of(flow.model.constants[name]))
+        return lacking
+
+    def rescaled(self, rescaling: Rescaling) -> "PreparedModel":
+        """Raises InputError if the exponents do not fit this model."""
+        if not rescaling:
+            return self
+        other = copy.copy(self)
+        other.rescaling, other.before_upgrade = rescaling, None
+        other.exponents = Changes(self.flow, rescaling).exponents
+        self.converter.forget_weights()
+        other._analyse(rescaled(self.model, rescaling), self.converter.io_types)
+        other.converter.aim(self.converter.behaviour)
+        return other
 
     def _with_usable_opset(self, model: Model) -> Model:
         opset = model.opsets.get("", _FIRST_OPSET_WITH_BF16_CONV)

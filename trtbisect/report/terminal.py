@@ -75,6 +75,7 @@ def note_rows(notes: Sequence[str]) -> list[tuple[str, str | None]]:
 
 def analysis_rows(result: Analysis) -> list[tuple[str, str | None]]:
     return [
+        ("Rescaled", words.rescaled_text(result.rescaled)),
         *words.judging_rows(result.allowances, result.judged_by_emulator),
         *words.input_rows(result),
         ("Backend", words.backend_text(result)),

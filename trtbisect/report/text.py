@@ -11,6 +11,7 @@ from trtbisect.core.options import Kind
 from trtbisect.core.results import (
     Analysis,
     InputScale,
+    Rescaled,
     RunResult,
     SamplesInfo,
     SweepResult,
@@ -46,7 +47,11 @@ def error_text(score: Score | None) -> str:
 def before_and_after(result: RunResult) -> str | None:
     if result.before is None:
         return None
-    mixed = f", mixed {error_text(result.after)}" if result.after and result.pinned else ""
+    mixed = (
+        f", mixed {error_text(result.after)}"
+        if result.after and (result.pinned or result.rescaled)
+        else ""
+    )
     plain = f"plain {result.precision} {error_text(result.before)}"
     return f"{plain}{mixed} (tolerance {result.tolerance:g})"
 
@@ -65,6 +70,18 @@ def judging_rows(
     ]
     hidden = f"The engine cannot show {listed(emulated, 3)} in full, so the emulator judged that."
     return [*rows, ("Emulated", hidden if emulated else None)]
+
+
+def rescaled_text(rescaled: Rescaled | None) -> str | None:
+    if rescaled is None:
+        return None
+    muls = f" and {plural(len(rescaled.added_muls), 'added Mul')}" if rescaled.added_muls else ""
+    same = "the same bits in fp32" if rescaled.exact else "the same to fp32's rounding"
+    text = f"{plural(len(rescaled.constants), 'constant')}{muls}; {same}"
+    if rescaled.least_headroom is None:
+        return text
+    least = f"{figure(rescaled.least_headroom)}x, at {rescaled.least_headroom_at}"
+    return f"{text}; least headroom {least}"
 
 
 def worst_place(score: Score | None, tolerance: float) -> str | None:
@@ -116,6 +133,11 @@ def _verdict_text(result: RunResult) -> str:
     plain = [t for t in result.trials if t.pins == 0 and t.backend == result.backend.name]
     passed = bool(plain) and all(trial.outcome == "good" for trial in plain)
     state = "passes these samples but is at risk" if passed else "fails"
+    if result.rescaled:
+        rest = (
+            f"{plural(len(result.pinned), 'node')} pinned to fp32" if result.pinned else "no pins"
+        )
+        return f"The model {state} in plain {precision}, and passes once rescaled, with {rest}."
     if not result.pinned:
         return f"The model fails in plain {precision}, and passes once it is strongly typed."
     pins = plural(len(result.pinned), "node")

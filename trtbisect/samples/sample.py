@@ -1,5 +1,6 @@
 """One run's worth of inputs, and a set of those."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +24,11 @@ class Sample:
     def keep(cls, label: str, feeds: Arrays, inputs: Inputs, store: ArrayStore) -> "Sample":
         shapes = shapes_of(feeds)
         return cls(label, shapes, batch_size(inputs, shapes), store.keep(feeds))
+
+    @property
+    def seed(self) -> int:
+        """For the model's random operators."""
+        return zlib.crc32(ascii(self.label).encode())
 
     @property
     def size(self) -> int:

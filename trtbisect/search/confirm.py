@@ -78,7 +78,7 @@ class Confirmation:
         except StopSearch:
             # The fp32 baseline has passed, if nothing else has.
             found = min(reversed(self._passed), key=lambda item: len(item.pins), default=FP32)
-            stopped = self._verifier.unfinished = True
+            stopped = self._verifier.journal.unfinished = True
         if found is None:
             return Repair(None, proposal.findings, notes=self._notes)
         pins = self._prepared.converter.in_fp32(found)
@@ -117,7 +117,7 @@ class Confirmation:
         names = flow.in_order(self._prepared.converter.lowering.keys() - base)
         items = sorted(names, key=lambda name: flow.position[twins_of(name)[0]])
         steps = len(self._workloads) * (len(items).bit_length() + 2)
-        verifier.expected_builds = len(verifier.records) + steps
+        verifier.journal.expected_builds = len(verifier.journal.records) + steps
         chances = self._chances(base, items)
         while True:
             found = find_culprits(
@@ -138,7 +138,7 @@ class Confirmation:
         if not found.minimal:
             self._notes.append("Not every pin could be tried on its own, so some may be spare.")
         # If only the plain engine failed, the cure may be strong typing, which any pin brings.
-        only_plain = not any(r.pins for r in verifier.records if r.outcome != Outcome.GOOD)
+        only_plain = not any(r.pins for r in verifier.journal.records if r.outcome != Outcome.GOOD)
         strong = verifier.info.typing == "strong" and not verifier.may_pass_by_luck
         if (
             only_plain

@@ -34,6 +34,8 @@ class Planner:
     emulator: EmulatedVerifier
     cases: Sequence[Case]
     progress: Progress
+    wants_margin: bool = False
+    """The model is a repair already, so it is not enough that it just passes."""
 
     def _missing(self, pins: Pins, cases: Sequence[Case], share: float = 1.0) -> list[Case]:
         return self.emulator.missing(
@@ -46,7 +48,9 @@ class Planner:
         required, tolerance = self.diagnosis.required, self.emulator.tolerance
         # Pins that are there for headroom alone need not improve on a result that passes.
         passing = not self.emulator.missing(PLAIN, self.cases, tolerance)
-        result = PinChoice(required, 1.0 if passing else AIM, minimal=True)
+        result = PinChoice(
+            required, 1.0 if passing and not self.wants_margin else AIM, minimal=True
+        )
         focus: list[Case] = []
         if required and not passing and not self.diagnosis.damaged:
             # Low headroom breaks nothing, so its pins must not hide what does.

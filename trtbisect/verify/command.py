@@ -69,7 +69,9 @@ class CommandVerifier(JournalledVerifier):
         if "{inputs}" in self._command:
             save_npz(folder / "inputs.npz", sample.load())
         causes = dict.fromkeys(prepared.converter.in_fp32(candidate), "")
-        make_plan(prepared.flow, prepared.precision, causes).save(folder / "plan.json")
+        make_plan(prepared.flow, prepared.precision, causes, prepared.rescaling).save(
+            folder / "plan.json"
+        )
         with contextlib.ExitStack() as stack:
             file = None
             if self._backend:

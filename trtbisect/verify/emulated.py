@@ -1,7 +1,9 @@
 """Verify on the CPU, running no case twice."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from trtbisect.backends.emulate import Emulation
 from trtbisect.backends.protocol import RunFailure
@@ -15,6 +17,7 @@ from trtbisect.judge.allowances.replay import Replay
 from trtbisect.judge.allowances.reruns import RANDOM
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
+from trtbisect.verify.journal import Journal
 from trtbisect.verify.verifier import Trial, Verifier, Workload
 
 # A margin is for inputs that are harder than the samples, so the hardest ones need less of it.
@@ -70,7 +73,7 @@ class EmulatedVerifier(Verifier):
     title = "the emulator"
 
     def __init__(self, prepared: PreparedModel, options: Options) -> None:
-        super().__init__(prepared, options.tolerance)
+        super().__init__(prepared, options.tolerance, Journal(Path(os.devnull)))  # No builds.
         self._timeout = options.timeout
         self._runs: dict[Candidate, dict[Case, Followed]] = {}
         self._settled: dict[tuple[Candidate, Case], Score] = {}

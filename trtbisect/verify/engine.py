@@ -44,7 +44,7 @@ class EngineVerifier(JournalledVerifier):
         self._past_plugin = PastPlugin(self.prepared, self.tolerance, self._saved_baseline)
 
     def _saved_baseline(self, case: Case) -> Path:
-        return self._journal.path(self._key(FP32, Workload((), [case])), ".npz")
+        return self.journal.path(self._key(FP32, Workload((), [case])), ".npz")
 
     def observe(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
         self._require_plugin_baseline(candidate, workload)

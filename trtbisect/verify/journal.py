@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbisect.core.files import write_text
+from trtbisect.core.results import TrialRecord
 
 
 def digest(*parts: object) -> str:
@@ -24,10 +25,21 @@ def file_digest(paths: Iterable[Path]) -> str:
 
 
 class Journal:
-    """One file per entry, each written atomically. An entry that cannot be read is absent."""
+    """One file per entry, each written atomically. An entry that cannot be read is absent.
+
+    It also counts the builds of one command, whichever verifier makes them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.records: list[TrialRecord] = []
+        self.builds = 0
+        self.resumed = 0
+        self.seconds = 0.0
+        self.unfinished = False
+        """The search was cut short, so the entries are still needed."""
+        self.expected_builds: int | None = None
+        """A guess for the whole run, from which the time left is shown."""
 
     def path(self, key: str, suffix: str) -> Path:
         return self._folder / f"{key}{suffix}"

@@ -36,15 +36,11 @@ class JournalledVerifier(Verifier):
         identity: object,
     ) -> None:
         """`identity` is all else that could change a result."""
-        super().__init__(prepared, options.tolerance)
-        self._journal = journal
+        super().__init__(prepared, options.tolerance, journal)
         self._limit = options.max_builds
         self._progress = progress
         self._identity = (VERSION, file_digest(prepared.files), prepared.precision, identity)
         self._trials: dict[str, Trial] = {}
-        self._records: list[TrialRecord] = []
-        self._resumed = 0
-        self._seconds = 0.0
         self._case_key = functools.cache(_case_key)
 
     @abstractmethod
@@ -53,28 +49,30 @@ class JournalledVerifier(Verifier):
 
     def _key(self, candidate: Candidate, workload: Workload, *more: object) -> str:
         cases = [self._case_key(case) for case in workload.cases]
-        what = (candidate.key, workload.profiles, cases, more)
+        # In fp32 a rescaled model is the original.
+        scales = None if candidate == FP32 else self.prepared.rescaling
+        what = (candidate.key, scales, workload.profiles, cases, more)
         return digest(self._identity, self.tolerance, what)
 
     def _spend(self, key: str, title: str, work: Callable[[], Any]) -> Any:
         """The JSON that `work` returns, from the journal if it is there."""
-        if (entry := self._journal.read(key)) is not None:
-            self._resumed += 1
+        if (entry := self.journal.read(key)) is not None:
+            self.journal.resumed += 1
             return entry
         if self._limit is not None and self.builds >= self._limit:
             raise StopSearch
-        self.builds += 1
+        self.journal.builds += 1
         started = time.monotonic()
         with self._progress.step(f"Build {self.builds}: {title}{self._outlook()}"):
             entry = work()
-        self._seconds += time.monotonic() - started
-        self._journal.write(key, entry)
+        self.journal.seconds += time.monotonic() - started
+        self.journal.write(key, entry)
         return entry
 
     def observe(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
         key = self._key(candidate, workload, attempt)
         if key not in self._trials:
-            keep = self._journal.path(key, ".engine")
+            keep = self.journal.path(key, ".engine")
             work = functools.partial(self._attempt, candidate, workload, keep)
             self._trials[key] = _from_entry(self._spend(key, str(candidate), work))
             self._record(candidate, self.check(candidate, workload, attempt))
@@ -84,18 +82,14 @@ class JournalledVerifier(Verifier):
         trial = self.check(candidate, workload)
         if trial.outcome is Outcome.UNKNOWN:
             # The user will mend the cause and retry.
-            self._journal.path(self._key(candidate, workload, 0), ".json").unlink(missing_ok=True)
+            self.journal.path(self._key(candidate, workload, 0), ".json").unlink(missing_ok=True)
             which = candidate.form if candidate in (FP32, PLAIN) else "pinned"
             raise EngineFailure(f"The {which} baseline failed: {trial.message}", trial.log)
         return trial
 
     def engine_file(self, candidate: Candidate, workload: Workload) -> Path | None:
-        path = self._journal.path(self._key(candidate, workload, 0), ".engine")
+        path = self.journal.path(self._key(candidate, workload, 0), ".engine")
         return path if path.exists() else None
-
-    def finish(self) -> None:
-        if not self.unfinished:
-            self._journal.clear()
 
     def _attempt(self, candidate: Candidate, workload: Workload, keep: Path) -> dict[str, Any]:
         started = time.monotonic()
@@ -107,33 +101,31 @@ class JournalledVerifier(Verifier):
         return asdict(replace(trial, seconds=seconds, log=log))
 
     @property
-    def records(self) -> list[TrialRecord]:
-        return self._records
-
-    @property
     def notes(self) -> list[str]:
-        notes = [f"Resumed: {self._resumed} earlier builds were reused."] * bool(self._resumed)
+        notes = [f"Resumed: {self.journal.resumed} earlier builds were reused."] * bool(
+            self.journal.resumed
+        )
         varies = any(trial.varies for trial in self._trials.values())
         return notes + ["Results vary between equal runs; the worst was judged."] * varies
 
     def _record(self, candidate: Candidate, trial: Trial) -> None:
         error = trial.score.error if trial.score else None
         count = None if candidate == FP32 else len(candidate.pins)
-        self._records.append(
+        self.journal.records.append(
             TrialRecord(self.info.name, count, trial.outcome, error, trial.seconds)
         )
         unknown = trial.outcome is Outcome.UNKNOWN
         verdict = f"cannot tell, {trial.message}" if unknown else trial.outcome
-        line = f"Trial {len(self._records)}, {candidate}: {verdict} ({trial.seconds:.0f} s)"
+        line = f"Trial {len(self.journal.records)}, {candidate}: {verdict} ({trial.seconds:.0f} s)"
         self._progress.status(line + self._outlook())
         for logged in trial.log.splitlines()[-_SHOWN_LINES:]:
             self._progress.detail(f"  {logged}")
 
     def _outlook(self) -> str:
-        if not self.expected_builds or not self._seconds:
+        if not self.journal.expected_builds or not self.journal.seconds:
             return ""
-        left = max(self.expected_builds - self.builds - self._resumed, 1)
-        return f"; about {left} more, {left * self._seconds / self.builds / 60:.1f} min left"
+        left = max(self.journal.expected_builds - self.builds - self.journal.resumed, 1)
+        return f"; about {left} more, {left * self.journal.seconds / self.builds / 60:.1f} min left"
 
 
 def _case_key(case: Case) -> str:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtbisect.core.candidate import FP32, Candidate
-from trtbisect.core.results import BackendInfo, Binding, TrialRecord
+from trtbisect.core.results import BackendInfo, Binding
 from trtbisect.core.score import Outcome, Score
 from trtbisect.reference.cases import Case
 from trtbisect.reference.prepared import PreparedModel
 from trtbisect.samples.profiles import Profile
+from trtbisect.verify.journal import Journal
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +61,9 @@ class Verifier(ABC):
     title: str
     """What to call it in a finding."""
     may_pass_by_luck = False
-    builds = 0
-    unfinished = False
-    expected_builds: int | None = None
-    """A guess for the whole run, from which the time left is shown."""
 
-    def __init__(self, prepared: PreparedModel, tolerance: float) -> None:
+    def __init__(self, prepared: PreparedModel, tolerance: float, journal: Journal) -> None:
+        self.journal = journal
         self.prepared = prepared
         self.tolerance = tolerance
 
@@ -74,8 +72,8 @@ class Verifier(ABC):
         """What the results themselves show. A further `attempt` is no repeat of a known one."""
 
     @property
-    @abstractmethod
-    def records(self) -> list[TrialRecord]: ...
+    def builds(self) -> int:
+        return self.journal.builds
 
     def check(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
         """The verdict: damage fails, even where the results hide it."""
@@ -133,10 +131,6 @@ class Verifier(ABC):
 
     def engine_file(self, candidate: Candidate, workload: Workload) -> Path | None:
         """The engine that passed, if one was built."""
-        return None
-
-    def finish(self) -> None:
-        """The command has ended. Unless it is `unfinished`, nothing need be kept for a resume."""
         return None
 
     @property

@@ -15,7 +15,7 @@ from trtbisect.reference.prepared import PreparedModel
 def apply(model: StrPath, plan: Plan | StrPath, output: StrPath) -> ApplyResult:
     """Also for a re-export with new weights. A model that the plan does not fit is refused."""
     plan, plan_files = Plan.given(plan)
-    prepared = PreparedModel.load(Path(model).expanduser(), plan.precision)
+    prepared = PreparedModel.load(Path(model).expanduser(), plan.precision).rescaled(plan.rescaling)
     # A plan for weak typing may count on the parser's folding, which harms no other plan.
     prepared.converter.fold_statistics()
     pins = pins_of(plan, prepared.flow)
@@ -34,5 +34,9 @@ def apply(model: StrPath, plan: Plan | StrPath, output: StrPath) -> ApplyResult:
         precision=plan.precision,
         pinned=prepared.flow.in_order(pins),
         files=files,
-        notes=[*prepared.notes, advice],
+        notes=[
+            *prepared.notes,
+            *["It is rescaled as the plan says."] * bool(plan.rescaling),
+            advice,
+        ],
     )

@@ -51,7 +51,8 @@ def compare(
     engine = existing_file(Path(load_engine).expanduser(), "engine") if load_engine else None
     named = [*plan_files, *filter(None, [engine])]
     try:
-        with open_session(model, options, progress, protected=named) as session:
+        with open_session(model, options, progress, protected=named) as given:
+            session = given.rescaled(plan.rescaling)
             folder = OutFolder.for_model(session.source.stem, out, session.protected, REPORTS)
             folder.check_beside(csv)
             candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
@@ -121,6 +122,7 @@ def _summary(trial: Trial, verifier: Verifier, candidate: Candidate, engine: Pat
         return f"{trial.message[:1].upper()}{trial.message[1:]}."
     precision, count = verifier.prepared.precision, len(candidate.pins)
     what = f"{precision} with {plural(count, 'pin')}" if count else f"plain {precision}"
+    what += ", rescaled" * bool(verifier.prepared.rescaling)
     error = f"{error_text(trial.score)} (tolerance {verifier.tolerance:g})"
     return f"Error in {engine.name if engine else what}: {error}."
 

@@ -10,6 +10,7 @@ from trtbisect.core.candidate import FP32, Candidate
 from trtbisect.core.errors import BackendError
 from trtbisect.core.files import copy_file
 from trtbisect.graph.infer import checker_complaint
+from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.places import make_plan
 from trtbisect.graph.read import read_model
 from trtbisect.graph.write import write_model
@@ -35,6 +36,8 @@ class Delivered:
 class Destination:
     folder: OutFolder
     builders: Builders
+    original: Converter
+    """Of the user's own model, whatever the repair."""
     engine: Path | None = None
     """Where the delivered command is to save its engine."""
 
@@ -60,9 +63,11 @@ def deliver(
             f"In strict emulation the mixed model fails although {verifier.title} passes, so "
             "another GPU or TensorRT may fail. `--backend emulate` gives pins that hold there too."
         )
-    make_plan(session.prepared.flow, converter.precision, causes).save(folder.staging / PLAN)
+    make_plan(session.prepared.flow, converter.precision, causes, session.prepared.rescaling).save(
+        folder.staging / PLAN
+    )
     if session.source.exported:
-        write_model(converter.convert(FP32), folder.staging / EXPORTED)
+        write_model(destination.original.convert(FP32), folder.staging / EXPORTED)
     if builders.prover:
         notes.append(_prove(session, builders.prover, Build(candidate, profiles)))
     how = delivery(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trtbisect.backends.commands import NAMED, SCRIPT
+from trtbisect.backends.commands import NAMED, RESCALED, SCRIPT
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import check_destination, write_text, writing
 from trtbisect.core.options import StrPath
@@ -22,7 +22,7 @@ MIXED, PLAN, ENGINE = "mixed.onnx", "plan.json", "mixed.engine"
 EXPORTED, BUILDER = "exported.onnx", SCRIPT.name
 REPORT, PAGE, LOG = "report.json", "report.html", "build.log"
 REPORTS = (REPORT, PAGE)
-DELIVERY = (MIXED, PLAN, ENGINE, EXPORTED, NAMED, BUILDER, LOG)
+DELIVERY = (MIXED, PLAN, ENGINE, EXPORTED, NAMED, RESCALED, BUILDER, LOG)
 
 # What the first bytes of our files hold. In a model, that is the IR version and the producer.
 _MARKS = {

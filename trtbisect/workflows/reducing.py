@@ -21,6 +21,7 @@ from trtbisect.reproducer.cut import Piece, cut
 from trtbisect.reproducer.files import MODEL, write_piece
 from trtbisect.search.bisection import find_culprits
 from trtbisect.search.hints import chances, risky_nodes
+from trtbisect.verify.journal import Journal
 from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.session import Session
 from trtbisect.workflows.study import Study, measure
@@ -95,7 +96,7 @@ class Reducer:
         if (study := self._study_of(piece, [folder / MODEL])) is None:
             return Outcome.UNKNOWN
         session = replace(study.session, progress=self._session.progress)
-        verifier = open_verifier(session, find_builders(session), folder / "journal")
+        verifier = open_verifier(session, find_builders(session), Journal(folder / "journal"))
         workload = replace(study.workload, timed=())
         try:
             narrow = verifier.observe(PLAIN, workload)

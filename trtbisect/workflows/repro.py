@@ -22,6 +22,7 @@ from trtbisect.reproducer import files
 from trtbisect.reproducer.anonymize import anonymized, structural_constants
 from trtbisect.reproducer.cut import Piece
 from trtbisect.reproducer.shrink import shrink
+from trtbisect.verify.journal import Journal
 from trtbisect.verify.verifier import Verifier
 from trtbisect.workflows.out_folder import OutFolder
 from trtbisect.workflows.provenance import versions
@@ -62,7 +63,7 @@ def repro(
         _folder(root, session)
         builders = find_builders(session)
         study = measure(session)
-        verifier = open_verifier(session, builders, session.store.folder / "journal")
+        verifier = open_verifier(session, builders, Journal(session.store.folder / "journal"))
         job = _Repro(study, verifier, anonymize)
         try:
             reduced = job.reduce_all()

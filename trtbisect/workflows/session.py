@@ -11,6 +11,7 @@ from trtbisect.core.files import scratch_folder
 from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
 from trtbisect.core.progress import Progress
+from trtbisect.core.rescaling import Rescaling
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
 from trtbisect.diagnose.source_map import with_sources
@@ -108,6 +109,13 @@ class Session:
             self,
             collector=replace(self.collector, profiles=(), points=points, guesses_a_range=False),
         )
+
+    def rescaled(self, rescaling: Rescaling) -> "Session":
+        """Samples are still chosen on the user's own model."""
+        if not rescaling:
+            return self
+        prepared = self.prepared.rescaled(rescaling)
+        return replace(self, prepared=prepared, emulator=EmulatedVerifier(prepared, self.options))
 
     def supplied_samples(self) -> SampleSet | None:
         collector = self.collector

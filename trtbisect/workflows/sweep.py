@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtbisect.core.arrays import Extent
-from trtbisect.core.candidate import PLAIN, Candidate
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.errors import InputError
 from trtbisect.core.files import write_text
 from trtbisect.core.options import Options, StrPath
 from trtbisect.core.plan import Plan
 from trtbisect.core.progress import Progress
-from trtbisect.core.results import Cell, SweepResult
+from trtbisect.core.results import Cell, SweepResult, Verdict
 from trtbisect.core.score import Score
 from trtbisect.diagnose.layers import layer_table
 from trtbisect.diagnose.pattern import describe
@@ -22,11 +22,11 @@ from trtbisect.report.text import plural
 from trtbisect.samples.grid import DYNAMIC, STATIC, parse_range, parse_sizes
 from trtbisect.samples.inputs import batch_size
 from trtbisect.verify.verifier import Verifier
+from trtbisect.workflows.conclusion import Testbed, conclude
 from trtbisect.workflows.delivery import Delivered, Destination
 from trtbisect.workflows.out_folder import DELIVERY, REPORTS, OutFolder, delivered_names
 from trtbisect.workflows.provenance import invocation
 from trtbisect.workflows.publish import publish, publish_report
-from trtbisect.workflows.run import conclude
 from trtbisect.workflows.session import BrokenSource, Session, open_session
 from trtbisect.workflows.study import measure
 from trtbisect.workflows.sweep_grid import Grid
@@ -59,7 +59,8 @@ def sweep(
     plan, plan_files = Plan.given(plan or Plan(options.precision))
     options, notes = options.for_plan(plan.precision)
     try:
-        with open_session(model, options, progress, protected=plan_files) as session:
+        with open_session(model, options, progress, protected=plan_files) as given:
+            session = given.rescaled(plan.rescaling)
             candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
             builders = find_builders(session)
             extras = bool(builders.backend or session.target)
@@ -68,7 +69,9 @@ def sweep(
             folder.check_beside(csv, junit)
             grid = Grid(session, *_defaults(session, sizes, profiles), axes)
             with verifying(session, builders, folder, "sweep") as verifier:
-                destination = Destination(folder, builders) if fix else None
+                destination = (
+                    Destination(folder, builders, session.prepared.converter) if fix else None
+                )
                 result = _sweep(
                     session, grid, verifier, candidate, destination, notes + builders.notes
                 )
@@ -116,21 +119,28 @@ def _sweep(
     fix_into: Destination | None,
     notes: list[str],
 ) -> SweepResult:
-    verifier.expected_builds = len(grid.builds)
+    verifier.journal.expected_builds = len(grid.builds)
     observations, findings = grid.observe(candidate, verifier)
     follows, summary = describe(observations)
-    prepared, delivered, plain_cells = session.prepared, Delivered(), []
+    delivered, plain_cells, rescaled = Delivered(), [], None
     if fix_into and not any(row.faults for row in grid.rows):
         workloads = [build.workload for build in grid.builds]
-        conclusion = conclude(measure(session, grid.samples), verifier, workloads, fix_into)
+        conclusion = conclude(
+            Testbed(measure(session, grid.samples), verifier, workloads), fix_into
+        )
         findings, delivered = conclusion.repair.findings, conclusion.delivered
         notes = [*notes, *conclusion.repair.notes, *delivered.notes]
         if conclusion.repair.candidate:
             candidate, plain_cells = conclusion.repair.candidate, [o.cell for o in observations]
-        if candidate != PLAIN:
+        if rescaled := conclusion.rescaled:
+            session, verifier = conclusion.testbed.study.session, conclusion.testbed.verifier
+            grid = grid.on(session)
+        if conclusion.verdict is Verdict.FIXED:
             observations, _ = grid.observe(candidate, verifier)
-            count = len(conclusion.repair.causes)
-            summary += f" With {plural(count, 'pin')}: {describe(observations)[1]}"
+            how = "Rescaled, with" if rescaled else "With"
+            count = plural(len(conclusion.repair.causes), "pin")
+            summary += f" {how} {count}: {describe(observations)[1]}"
+    prepared = session.prepared
     cells, pins = [item.cell for item in observations], prepared.converter.in_fp32(candidate)
     findings = one_per_origin(findings, prepared.flow)
     extents: dict[str, Extent] = {}
@@ -142,6 +152,7 @@ def _sweep(
         ok=all(cell.ok for cell in cells) and (bool(delivered.files) or not fix_into),
         cells=cells,
         plain_cells=plain_cells,
+        rescaled=rescaled,
         first_failing_batch=min((cell.batch for cell in cells if not cell.ok), default=None),
         follows=follows,
         summary=summary,

@@ -1,5 +1,6 @@
 """The cells of a sweep: their samples, their engines and their verdicts."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -52,11 +53,22 @@ class Grid:
     ) -> None:
         self._session = session
         self._inputs = inputs = session.prepared.inputs
-        ranges = grid.parse_profiles(profiles, sizes)
+        self._spans, self._sizes = grid.parse_profiles(profiles, sizes), sizes
         _require_batch_axis(session, sizes)
-        self.pool, groups = self._data(sizes[0], [grid.parse_axis(text, inputs) for text in axes])
-        self.rows = [self._row(rows, size) for rows in groups for size in sizes]
-        self.builds = [build for span in ranges for build in self._builds(span)]
+        swept = [grid.parse_axis(text, inputs) for text in axes]
+        self.pool, self._groups = self._data(sizes[0], swept)
+        self._measure()
+
+    def _measure(self) -> None:
+        self.rows = [self._row(rows, size) for rows in self._groups for size in self._sizes]
+        self.builds = [build for span in self._spans for build in self._builds(span)]
+
+    def on(self, session: Session) -> "Grid":
+        """The same cells and samples, for another form of the model."""
+        other = copy.copy(self)
+        other._session = session
+        other._measure()
+        return other
 
     @property
     def samples(self) -> SampleSet:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from trtbisect.backends.protocol import Backend, EngineFailure
 from trtbisect.backends.release import Release
@@ -41,7 +40,8 @@ def find_builders(session: Session) -> Builders:
     if wants_engine and (options.backend != "emulate" or names_backend):
         builders = _for_target(session)
     if builders.backend:
-        require_sound_stack(builders.backend.info.name, options.ssh, options.trtexec)
+        name = builders.backend.info.name
+        require_sound_stack(name, options.ssh, options.trtexec, options.timeout)
         _aim_at(builders.backend.info, session.prepared.converter)
         return builders
     if options.check and wants_engine:
@@ -52,7 +52,7 @@ def find_builders(session: Session) -> Builders:
 
 def _aim_at(info: BackendInfo, converter: Converter) -> None:
     """What is built must work on the TensorRT that builds it, as well as on a named target."""
-    if info.version and info.typing:
+    if info.name in ("tensorrt", "trtexec") and info.version and info.typing:
         release = Release.parse(info.version).version
         converter.aim(converter.behaviour.including(release, info.typing))
 
@@ -61,7 +61,9 @@ def _for_target(session: Session) -> Builders:
     """What is verified must be pinned in the way that the target needs."""
 
     def select(options: Options) -> Selection:
-        opening = open_backend(session.prepared.converter, options, has_gpu)
+        opening = open_backend(
+            session.prepared.converter, options, lambda: has_gpu(options.timeout)
+        )
         return session.resources.enter_context(opening)
 
     options, target = session.options, session.target
@@ -79,8 +81,8 @@ def _for_target(session: Session) -> Builders:
     return Builders(selection.backend, selection.prover, [*notes, selection.reason])
 
 
-def open_verifier(session: Session, builders: Builders, journal: Path) -> Verifier:
-    shared = (session.options, Journal(journal), session.progress)
+def open_verifier(session: Session, builders: Builders, journal: Journal) -> Verifier:
+    shared = (session.options, journal, session.progress)
     if session.options.check:
         return CommandVerifier(builders.backend, session.prepared, *shared, session.store.folder)
     if builders.backend:
@@ -94,7 +96,7 @@ def verifying(
 ) -> Iterator[Verifier]:
     """Claims the folder, in which the verifier keeps its journal until the command has finished."""
     with folder.claim(session.progress):
-        journal = folder.private / f"{command}-journal"
+        journal = Journal(folder.private / f"{command}-journal")
         verifier = open_verifier(session, builders, journal)
         try:
             yield verifier
@@ -109,4 +111,5 @@ def verifying(
                 f"--max-builds {session.options.max_builds} ran out before there was a result. "
                 "Raise it and run again; finished builds are not repeated."
             ) from None
-        verifier.finish()
+        if not journal.unfinished:
+            journal.clear()

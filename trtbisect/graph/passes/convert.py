@@ -25,12 +25,19 @@ class Converter:
     """Converts one normalized model under many sets of pins, rounding each weight only once."""
 
     def __init__(
-        self, model: Model, precision: Precision, lowering: Lowering, io_types: Mapping[str, int]
+        self,
+        model: Model,
+        precision: Precision,
+        lowering: Lowering,
+        io_types: Mapping[str, int],
+        mark: str = "",
     ) -> None:
         self.model = model
         self.precision = precision
         self.lowering = self._usual_lowering = lowering
         self.behaviour = ANY_TENSORRT
+        self.mark = mark
+        """Follows the producer's version in each model that is made."""
         self.io_types = io_types
         """The user's own types of the graph's inputs and outputs."""
         self._narrowed: dict[str, Array] = {}
@@ -95,7 +102,7 @@ class Converter:
         graph = rewrite.graph(self.model.graph, lambda name: self.io_types.get(name, FLOAT))
         self._last_names = rewrite.narrow_names
         header = copy.deepcopy(self.model.header)
-        header.producer_name, header.producer_version = TOOL, VERSION
+        header.producer_name, header.producer_version = TOOL, f"{VERSION} {self.mark}".strip()
         # A model of custom operators alone may not import the standard domain that Cast is in.
         opsets = {"": 13, **self.model.opsets}
         mixed = Model(graph, rewrite.constants, rewrite.types, opsets, header, self.model.defaults)

@@ -89,7 +89,8 @@ def _analysis(
     command: str | None = None,
 ) -> Summary:
     judging = words.judging_rows(result.allowances, result.judged_by_emulator)
-    rows = [*rows, *judging, *words.input_rows(result)]
+    scaled = ("Rescaled", words.rescaled_text(result.rescaled))
+    rows = [*rows, scaled, *judging, *words.input_rows(result)]
     emulated = result.backend.emulated
     return Summary(result.model.name, verdict, headline, emulated, rows, instruction, command)
 
@@ -114,7 +115,8 @@ def _work_done(result: RunResult) -> str:
     made = (path.name for path in result.files.values() if path.stem != "report")
     files = ", ".join(made)
     if not result.pinned:
-        return f"Converted the model to {result.precision} with no pins. Wrote {files}."
+        done = "Rescaled and converted" if result.rescaled else "Converted"
+        return f"{done} the model to {result.precision} with no pins. Wrote {files}."
     which = words.pins_by_operator(result)
     pins = f"{len(result.pinned):,} of {plural(len(result.layers), 'float node')} ({which})"
     return f"Pinned {pins if which else plural(len(result.pinned), 'node')} to fp32. Wrote {files}."

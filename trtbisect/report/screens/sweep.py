@@ -18,10 +18,10 @@ from trtbisect.report.text import sweep_advice
 
 
 def screen(result: SweepResult, verbose: bool) -> Screen:
-    if result.plain_cells and result.pinned:
+    if result.plain_cells and (result.pinned or result.rescaled):
         yield plain(f"Plain {result.precision}", "bold")
         yield from _matrix(result.plain_cells)
-        yield plain("With the pins", "bold")
+        yield plain("Repaired" if result.rescaled else "With the pins", "bold")
     yield from _matrix(result.cells)
     yield banner(
         "PASS" if result.ok else "FAIL", result.ok, result.summary, result.backend.emulated

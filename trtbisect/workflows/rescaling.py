@@ -1,0 +1,159 @@
+"""Repair by rescaling: the same model in powers of two, which is then studied afresh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtbisect.core.findings import Cause, Finding
+from trtbisect.core.plan import Pins
+from trtbisect.core.rescaling import Rescaling
+from trtbisect.core.results import Rescaled, ScaledWeight
+from trtbisect.core.score import AIM
+from trtbisect.diagnose.source_map import parameter_name
+from trtbisect.graph import ops
+from trtbisect.graph.passes.rescale import Changes, Ranges, solve
+from trtbisect.graph.passes.rescale.changes import ScaledConstant
+from trtbisect.reference.cases import Case
+from trtbisect.reference.ranges import measure_ranges
+from trtbisect.samples.sample import Sample
+from trtbisect.search.confirm import Repair
+from trtbisect.verify.verifier import Workload
+from trtbisect.workflows.alternatives import Admission, Aside
+from trtbisect.workflows.study import Study, measure
+
+_OF_RANGE = (Cause.OVERFLOW, Cause.LOW_HEADROOM, Cause.UNDERFLOW, Cause.CONSTANT_OUT_OF_RANGE)
+_NAMED_WEIGHTS = 2
+
+
+@dataclass(frozen=True)
+class RescaledStudy:
+    study: Study
+    workloads: Sequence[Workload]
+    changes: Changes
+    ranges: Ranges
+
+
+def wants_rescaling(study: Study, pins: Pins) -> bool:
+    """Pins are cheap unless they hold matrix work, or the target is weakly typed."""
+    prepared, options = study.session.prepared, study.session.options
+    typings = [item.usual_typing(options.typing) for item in prepared.converter.behaviour.releases]
+    holds_matrices = any(prepared.flow.nodes[name].op in ops.MATRIX for name in pins)
+    costly = holds_matrices or "weak" in (options.typing, *typings)
+    return bool(pins) and {"rescale": True, "auto": costly, "pins": False}[options.repair]
+
+
+def is_gain(study: Study, before: Pins, after: Pins) -> bool:
+    flops = study.reference.survey.flops
+    old, new = ((sum(flops.get(name, 0) for name in pins), len(pins)) for pins in (before, after))
+    return new < old
+
+
+def _solve(study: Study, samples: Sequence[Sample], pins: Pins) -> tuple[Rescaling, Ranges]:
+    prepared, options = study.session.prepared, study.session.options
+    with study.session.progress.step("Choosing scales"):
+        runs = ((sample.load(), sample.seed) for sample in samples)
+        extents = study.reference.survey.extents
+        ranges = {
+            name: replace(seen, peak=max(seen.peak, extents[name].peak))
+            if name in extents
+            else seen
+            for name, seen in measure_ranges(prepared.analysed, runs, options.timeout).items()
+        }
+        arguments = (prepared.precision, options.headroom, prepared.unchecked)
+        return solve(prepared.flow, ranges, pins, *arguments), ranges
+
+
+def rescale(study: Study, workloads: Sequence[Workload], pins: Pins) -> RescaledStudy | None:
+    """None if no scale helps these nodes, or if the result differs from the original in fp32."""
+    every = (c for w in workloads for c in (*w.cases, *(pair[1] for pair in w.moved)))
+    cases = {case.sample: case for case in every}
+    others = [sample for other in study.admission.holding for sample in other.samples]
+    rescaling, ranges = _solve(study, list(dict.fromkeys([*cases, *others])), pins)
+    if not rescaling:
+        return None
+    session, changes = (
+        study.session.rescaled(rescaling),
+        Changes(study.session.prepared.flow, rescaling),
+    )
+    fresh = measure(session, replace(study.samples, samples=list(cases)))
+    twin = {cases[case.sample]: case for case in fresh.reference.cases}
+    if fresh.reference.faults or not all(_same(*pair, changes.exact) for pair in twin.items()):
+        return None
+    tried = (*study.admission.holding, *(doubt.alternative for doubt in study.admission.doubts))
+    inside = [other for other in tried if all(sample in cases for sample in other.samples)]
+    asides = (Aside.of(session, other) for other in tried if other not in inside)
+    mapped = [
+        Workload(
+            workload.profiles,
+            [twin[case] for case in workload.cases],
+            [twin[case] for case in workload.timed],
+            [(twin[first], twin[second]) for first, second in workload.moved],
+        )
+        for workload in workloads
+    ]
+    admission = Admission(inside, list(filter(None, asides)))
+    return RescaledStudy(replace(fresh, admission=admission), mapped, changes, ranges)
+
+
+def _same(original: Case, rescaled: Case, exact: bool) -> bool:
+    """Bit for bit or, past a shifted Log, to fp32's rounding."""
+    judge, wanted, got = original.judge, original.expected.load(), rescaled.expected.load()
+    got = {name: got[name] for name, tensor in judge.tensors.items() if tensor.delivered}
+    if exact:
+        return all(
+            np.array_equal(a, wanted[n], equal_nan=a.dtype.kind == "f") for n, a in got.items()
+        )
+    return judge.score(got, original.expected).passes(AIM**4 * judge.tolerance)
+
+
+def advice(study: Study, repair: Repair) -> list[str]:
+    """Where `auto` has pinned. It solves for one sample and runs nothing, so it is a forecast."""
+    origins = [finding for finding in repair.findings if not finding.warning]
+    of_range = set(repair.causes.values()) <= {cause.value for cause in _OF_RANGE}
+    if study.session.options.repair != "auto" or not (origins and repair.causes and of_range):
+        return []
+    rescaling, _ = _solve(study, [study.telling_case().sample], frozenset(repair.causes))
+    scaled = {entry.node for entry in rescaling.nodes}
+    line = "`--repair rescale` can probably do without these pins, and then plain --fp16 works."
+    return [line] * all(finding.node in scaled for finding in origins)
+
+
+def described(
+    original: Study, rescaled: RescaledStudy, findings: Sequence[Finding], pins: Pins
+) -> tuple[Rescaled, list[Finding]]:
+    """What was scaled, and the findings with their own part of that."""
+    prepared, changes = original.session.prepared, rescaled.changes
+
+    def weights(constants: Sequence[ScaledConstant]) -> list[ScaledWeight]:
+        unique = {(c.name, c.exponent): c for c in reversed(constants)}
+        return [
+            ScaledWeight(
+                c.name,
+                c.exponent,
+                parameter_name(c.name, prepared.flow.nodes[c.node], prepared.flow),
+            )
+            for c in reversed(unique.values())
+        ]
+
+    def with_scales(finding: Finding) -> Finding:
+        if not finding.node or finding.node in pins:
+            return finding
+        # Learned weights say more than an epsilon does.
+        own = sorted(weights(changes.constants_of(finding.node)), key=lambda w: not w.parameter)
+        parts = [f"{w.parameter or w.constant!r} by 2^{w.exponent}" for w in own]
+        parts += [f"{m.value!r} by 2^{m.exponent}" for m in changes.multipliers_of(finding.node)]
+        if not parts:
+            return finding
+        rest = len(parts) - _NAMED_WEIGHTS
+        scaled = ", ".join(parts[:_NAMED_WEIGHTS]) + f" and {rest} more" * (rest > 0)
+        details = {**finding.details, "scaled": scaled}
+        return replace(finding, message=f"{finding.message} Scaled {scaled}.", details=details)
+
+    headroom, tensor = changes.least_headroom(rescaled.ranges, prepared.precision, pins) or (
+        None,
+        None,
+    )
+    muls = [multiplier.node for multiplier in changes.multipliers]
+    summary = Rescaled(weights(changes.constants), muls, changes.exact, headroom, tensor)
+    return summary, list(map(with_scales, findings))
