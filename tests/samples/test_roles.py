@@ -3,6 +3,7 @@ import pytest
 
 from tests.collecting import sample_set
 from tests.graphs import noise, save
+from trtbisect.samples.scales import hull
 
 F = np.float32
 
@@ -91,7 +92,7 @@ def test_the_graph_shows_the_scale(shape, steps, bounds):
     samples = sample_set(shapes=f"v0:{shape.replace('N', '4').replace(', ', 'x')}")
     assert (samples.roles["v0"].scale_told_by == "graph") == (bounds is not None)
     if bounds:
-        assert samples.ranges["v0"] == pytest.approx(bounds)
+        assert hull(samples.roles["v0"].scales) == pytest.approx(bounds)
         assert not samples.alternatives
 
 
@@ -112,7 +113,7 @@ def test_batch_norm_statistics_show_the_scale(deviation, bounds):
     ones = np.ones(1, F)
     save(text, w=ones.reshape(1, 1, 1, 1), one=ones, zero=0 * ones, variance=ones * deviation**2)
     samples = sample_set()
-    assert samples.ranges["x"] == bounds
+    assert hull(samples.roles["x"].scales) == bounds
     assert not samples.alternatives
 
 

@@ -201,7 +201,9 @@ def test_generated_text_fits_the_tables_and_has_padding():
     assert ids.shape == (8, 20)
     assert 0 <= ids.min() < 25 < ids.max() < 50
     assert set(masks.flat) == {0, 1}
-    assert {(row[0], row[-1]) for row in masks} == {(1, 1), (0, 1), (1, 0)}
+    assert {(row[0], row[-1]) for row in masks} == {(1, 1), (1, 0)}
+    (left,) = sample_set().alternatives
+    assert left.samples[0].load()["attention_mask"][0, [0, -1]].tolist() == [0, 1]
 
 
 def test_an_input_that_the_flags_leave_out_follows_the_others():
@@ -235,7 +237,8 @@ def test_our_own_silence_does_not_condemn_a_model(emulated):
 def test_the_scale_at_which_overflow_begins(cli):
     save("g (float[N, 8] x) => (float[N, 8] y) { s = Mul(x, k) y = Div(s, k) }", k=np.float32(500))
     out = cli("run", "model.onnx", "--backend=emulate").out
-    assert "safe for 0..64, overflows for 0..255" in out
+    assert "safe for -64..64, overflows for -255..255" in out
+    assert "That is for input values within -64..64." in out.splitlines()[0]
     assert "rests on generated data" in out
 
 

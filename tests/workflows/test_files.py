@@ -22,7 +22,7 @@ NORM = f"g (float[N, 8] x) => (float[N, 8] y) {{ {LOUD_NORM} y = MatMul(normed, 
 @pytest.fixture
 def repaired(emulated):
     save(NORM, w=noise(8, 8))
-    return emulated()
+    return emulated("--val-range=[0,1]")
 
 
 def test_the_contract(repaired):
@@ -36,7 +36,7 @@ def test_the_contract(repaired):
     assert (repaired["schema"], repaired["verdict"], repaired["builds"]) == (1, "fixed", 0)
     assert repaired["pinned"] == ["square", "mean", "root"]
     assert repaired["backend"].items() >= {"name": "emulate", "emulated": True}.items()
-    assert repaired["samples"].items() >= {"count": 4, "generated": True}.items()
+    assert repaired["samples"].items() >= {"count": 2, "generated": True}.items()
     assert (
         repaired["findings"][0].items()
         >= {"cause": "overflow", "node": "square", "op": "Mul"}.items()
@@ -61,7 +61,7 @@ def test_a_plan_applies_to_new_weights_and_a_static_export(repaired, cli, emulat
         cli("apply", "model.onnx", "--plan", PLAN, "-o", "new.onnx", "--json").json["pinned"]
         == repaired["pinned"]
     )
-    assert emulated("--plan", PLAN, command="compare")["findings"] == []
+    assert emulated("--plan", PLAN, "--val-range=[0,1]", command="compare")["findings"] == []
     emulated(command="compare", code=1)
 
 
@@ -168,7 +168,12 @@ def test_names_stay_text(cli):
     assert "\x1b" not in ran.out
     command = json.loads((OUT / "report.json").read_text())["next_command"]
     assert any(word.endswith("Shapes=$(touch pwned) 'x:1x8") for word in shlex.split(command))
-    assert "\x1b" not in cli("compare", "model.onnx", "--backend=emulate", "--csv=t.csv").out
+    assert (
+        "\x1b"
+        not in cli(
+            "compare", "model.onnx", "--backend=emulate", "--csv=t.csv", "--val-range=[0,1]"
+        ).out
+    )
     with open("t.csv", newline="") as file:
         (origin,) = (row for row in csv.DictReader(file) if row["status"] == "origin")
     assert origin["node"].startswith("'=cmd")

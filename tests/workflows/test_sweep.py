@@ -172,8 +172,5 @@ def test_every_corner_of_the_profile_is_swept(inputs, sweep):
 
 def test_a_profile_gives_the_default_batches(sweep):
     save_total(axis=1)
-    assert [cell["batch"] for cell in sweep("--profile=1:8:16", "--shapes=x:1x4")["cells"]] == [
-        1,
-        8,
-        16,
-    ]
+    report = sweep("--profile=1:8:16", "--shapes=x:1x4", "--val-range=[0,1]")
+    assert [cell["batch"] for cell in report["cells"]] == [1, 8, 16]

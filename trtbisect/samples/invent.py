@@ -293,10 +293,11 @@ class Inventor:
         for names in open_groups(maker):
             for found in plausible(maker, names, self._draw(usual.point), rows):
                 label = f"values in {found.scale}"
+                likely = found.same_results and maker.roles[names[0]].kind is not Kind.FEATURES
                 samples = [
                     self._sample(next(number), label, tried.feeds, True) for tried in found.tried
                 ]
-                yield Alternative(label, samples, names, found.scale.bounds, found.same_results)
+                yield Alternative(label, samples, names, found.scale.bounds, likely)
         feeds = maker.feeds(usual.point, PADDED_TURN)
         if (moved := padded_on_the_left(feeds, maker)) and (tried := maker.attempt(feeds | moved)):
             label = "padding on the left"

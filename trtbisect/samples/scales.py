@@ -104,7 +104,8 @@ class Preamble:
                 shift, divisor, in_place = np.median(shift), np.median(divisor), False
             centre, spread = centre + shift * spread, spread * divisor
             name = node.outputs[0]
-            if node.op == "BatchNormalization":
+            # What follows a format's divisor is the model's own arithmetic.
+            if node.op == "BatchNormalization" or cls(centre, spread, in_place).named_format():
                 break
         if not (np.isfinite(centre).all() and np.isfinite(spread).all()):
             return cls(np.zeros(()), np.ones(()), True)

@@ -58,7 +58,7 @@ class Drift:
         return self._scores[pins]
 
     def _run(self, candidate: Candidate) -> Score:
-        emulation = self.emulator.emulation(self.emulator.prepared.converter.convert(candidate))
+        emulation = self.emulator.emulation(candidate)
         iterations = max(case.job.iterations for case in self.judged.values())
         state: Arrays = {}
         scores = []
