@@ -1,0 +1,220 @@
+"""`run` with nothing but the model: each result is checked on real inputs that it never saw."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from tests.graphs import noise, save
+
+F = np.float32
+PLAN = "model.trtbisect/plan.json"
+
+
+@pytest.fixture
+def mends(emulated):
+    """Plain fp16 fails on these inputs, and passes with the pins that were found without them."""
+
+    def check(feeds, *flags):
+        np.savez("real.npz", **feeds)
+        emulated("--inputs=real.npz", "--out=plain", command="compare", code=1)
+        report = emulated(*flags)
+        emulated("--inputs=real.npz", "--plan", PLAN, "--out=mixed", command="compare")
+        assert report["verdict"] == "fixed"
+        return report
+
+    return check
+
+
+def warnings(report):
+    return {f["cause"]: f for f in report["findings"] if f.get("warning")}
+
+
+def scene(*shape):
+    return np.random.default_rng(3).uniform(0.3, 1, shape).astype(F)
+
+
+STANDARDISE = """g (float[N, 1, 32, 32] x) => (float[N, 2, 32, 32] y) {
+    mean = ReduceMean<axes = [2, 3]>(x)
+    centred = Sub(x, mean)
+    [square] squares = Mul(centred, centred)
+    variance = ReduceMean<axes = [2, 3]>(squares)
+    safe = Add(variance, epsilon)
+    deviation = Sqrt(safe)
+    normal = Div(centred, deviation)
+    y = Conv(normal, w) }"""
+
+
+@pytest.mark.parametrize("top", [4095, 65535])
+def test_a_net_that_normalises_is_repaired_for_every_depth_of_scan(top, mends):
+    save(STANDARDISE, epsilon=F(1e-5), w=noise(2, 1, 1, 1))
+    report = mends({"x": top * scene(2, 1, 32, 32)})
+    assert report["input_scale"]["safe"][1] == 65535
+    assert not warnings(report)
+
+
+def test_a_given_range_spares_those_pins(emulated):
+    save(STANDARDISE, epsilon=F(1e-3), w=noise(2, 1, 1, 1))
+    assert emulated("--val-range=[0,1]")["verdict"] == "clean"
+
+
+def test_a_graph_that_divides_by_255_gets_bytes(mends):
+    text = """g (float[1, 3, 32, 32] x) => (float[1, 3] y) {
+        unit = Div(x, bytes)
+        loud = Mul(unit, gain)
+        total = ReduceSum<keepdims = 0>(loud, sides)
+        y = Div(total, bytes) }"""
+    save(text, bytes=F(255), gain=F(120), sides=np.array([2, 3]))
+    (role,) = mends({"x": 255 * scene(1, 3, 32, 32)})["samples"]["roles"]
+    assert (role["role"], role["range"], role["range_told_by"]) == ("image", [0, 255], "graph")
+
+
+def test_a_costly_scale_limits_the_headline(cli):
+    text = "g (float[1, 1, 8, 8] x) => (float[1, 4, 8, 8] y) { c = Conv(x, a) y = Conv(c, b) }"
+    save(text, a=40 * noise(4, 1, 1, 1), b=noise(4, 4, 1, 1) / 40)
+    ran = cli("run", "model.onnx", "--backend=emulate")
+    assert ran.code == 0
+    assert ran.out.startswith("CLEAN (emulated)")
+    assert "That is for input values within -2.1..255." in ran.out.splitlines()[0]
+    assert "--val-range [0,4095]" in ran.out
+    assert "within -2.1..255" in Path("model.trtbisect/report.html").read_text("utf-8")
+    assert "FIXED" in cli("run", "model.onnx", "--backend=emulate", "--val-range=[0,4095]").out
+
+
+LOG_POWER = """g (float[1, 1, 4000] x) => (float[1, 4, 61] y) {
+    bands = Conv<strides = [64]>(x, filters)
+    power = Mul(bands, bands)
+    floored = Max(power, least)
+    y = Log(floored) }"""
+
+
+def test_quiet_speech(mends):
+    save(LOG_POWER, filters=noise(4, 1, 128) / 100, least=F(1e-10))
+    mends({"x": 1e-3 * noise(1, 1, 4000)})
+
+
+def test_quiet_speech_is_a_warning_beside_loud_samples(emulated):
+    save(LOG_POWER, filters=np.full((4, 1, 128), 3e-5, F), least=F(1e-10))
+    np.save("loud.npy", np.random.default_rng(0).uniform(0.5, 1, (1, 1, 4000)))
+    report = emulated("--inputs=loud.npy")
+    assert report["verdict"] == "clean"
+    assert "fails when 30 dB quieter" in warnings(report)["input_variation"]["message"]
+
+
+def test_left_padding(mends):
+    text = """g (int64[N, 8] ids, int64[N, 8] attention_mask) => (float[N, 8, 4] y) {
+        x = Gather(table, ids)
+        real = Cast<to = 9>(attention_mask)
+        keys = Unsqueeze(real, one)
+        seen = And(keys, causal)
+        mask = Where(seen, zero, lowest)
+        turned = Transpose<perm = [0, 2, 1]>(x)
+        product = MatMul(x, turned)
+        scores = Sub(product, offset)
+        masked = Add(scores, mask)
+        weights = Softmax(masked)
+        y = MatMul(weights, x) }"""
+    constants = {"zero": F(0), "lowest": F(-65504), "offset": F(30), "one": np.array([1])}
+    save(text, table=noise(20, 4), causal=np.tri(8, dtype=bool), **constants)
+    mends({"ids": [np.arange(8)], "attention_mask": [np.arange(8) > 2]})
+
+
+ROTARY = """g (float[N, T, 4] x, float[N, P, 4] past)
+    => (float[N, T, 4] y, float[N, L, 4] present) {
+    present = Concat<axis = 1>(past, x)
+    starts = Shape<start = 1, end = 2>(past)
+    ends = Shape<start = 1, end = 2>(present)
+    start = Squeeze(starts)
+    end = Squeeze(ends)
+    places = Range(start, end, step)
+    floats = Cast<to = 1>(places)
+    column = Unsqueeze(floats, last)
+    angle = Mul(column, rates)
+    cosine = Cos(angle)
+    y = Mul(x, cosine) }"""
+
+
+def test_a_decoder_is_tested_far_into_its_cache(mends):
+    save(ROTARY, step=np.int64(1), last=np.array([1]), rates=np.array([1, 0.7, 0.3, 0.1], F))
+    report = mends({"x": noise(1, 8, 4), "past": noise(1, 2600, 4)})
+    assert "--minShapes=x:1x1x4,past:1x0x4" in report["next_command"]
+    assert "--maxShapes=x:8x512x4,past:8x4095x4" in report["next_command"]
+
+
+def test_a_state_that_stalls_is_pinned_though_each_step_passes(emulated):
+    text = """g (float[1, 8] x, float[1, 8] state) => (float[1, 8] y, float[1, 8] state_out) {
+        level = Abs(x)
+        small = Mul(level, rate)
+        start = Max(state, floor)
+        [keep] state_out = Add(start, small)
+        above = Sub(state_out, floor)
+        y = Add(above, x) }"""
+    save(text, rate=F(0.01), floor=F(32))
+    failed = emulated("--val-range=x:[0,1]", command="compare", code=1)
+    report = emulated("--val-range=x:[0,1]")
+    for result in (failed, report):
+        assert [finding["cause"] for finding in result["findings"]] == ["state_drift"]
+    assert "keep" in report["pinned"]
+    assert report["before"]["error"] < 0.05
+    emulated("--val-range=x:[0,1]", "--plan", PLAN, command="compare")
+    np.savez("real.npz", x=scene(1, 8), state=np.zeros((1, 8)))
+    assert "state_drift" in warnings(emulated("--inputs=real.npz"))
+
+
+SWITCH = """g (float[1, 8] x, bool[1] quiet) => (float[1, 8] y) {
+    [choose] y = If(quiet) <
+        then_branch = a () => (float[1, 8] t) { t = Abs(x) },
+        else_branch = b () => (float[1, 8] e) { l = Mul(x, gain) s = Mul(l, l) e = Sqrt(s) }> }"""
+
+
+def test_the_other_branch_is_repaired_or_else_named(mends, cli):
+    save(SWITCH, gain=F(1000))
+    assert "unreached_branch" not in warnings(mends({"x": scene(1, 8), "quiet": [False]}))
+    np.savez("one.npz", x=scene(1, 8), quiet=[True])
+    for command in ("run", "compare"):
+        out = cli(command, "model.onnx", "--backend=emulate", "--inputs=one.npz").out
+        assert "1 branch never ran." in out
+        assert "else_branch of the If 'choose', so 3 float nodes" in out
+
+
+def test_guessed_sizes_and_roles_are_called_so(cli):
+    save("g (float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Relu(x) }")
+    out = cli("run", "model.onnx", "--backend=emulate").out
+    assert "Guessed, and tested: x 1x3x224x224..8x3x224x224. Set yours with --minShapes" in out
+    assert "x: image in -2.1..2.6 (guessed). Change that with --role or --val-range." in out
+    assert "Guessed" not in cli("run", "model.onnx", "--backend=emulate", "--shapes=x:1x3x8x8").out
+
+
+@pytest.mark.parametrize(("gain", "batch"), [(1, 8), (20000, 1)])
+def test_a_sample_gets_a_wider_profile_only_if_the_result_holds_on_it(gain, batch, emulated):
+    text = """g (float[N, 4] x) => (float[N, 4] y) {
+        loud = Mul(x, gain)
+        total = ReduceSum(loud, rows)
+        y = Div(loud, total) }"""
+    save(text, gain=F(gain), rows=np.array([0]))
+    np.save("one.npy", scene(1, 4))
+    report = emulated("--inputs=one.npy")
+    assert report["verdict"] == "clean"
+    assert f"--maxShapes=x:{batch}x4" in report["next_command"]
+    assert report["samples"]["guessed"] == (batch > 1)
+
+
+def test_scans_in_files_are_repaired_for_their_stored_values(mends):
+    save(STANDARDISE, epsilon=F(1e-5), w=noise(2, 1, 1, 1))
+    Path("scans/a").mkdir(parents=True)
+    stored = (4095 * scene(32, 32)).astype(np.uint16)
+    Image.fromarray(stored).save("scans/a/1.png")
+    report = mends({"x": stored}, "--inputs=scans")
+    assert not report["samples"]["generated"]
+
+
+def test_a_wav_file_from_flag_to_report(cli):
+    save(LOG_POWER, filters=noise(4, 1, 128) / 100, least=F(1e-10))
+    soundfile.write("a.wav", 1e-3 * noise(9000), 16000)
+    flags = ["--backend=emulate", "--inputs", "a.wav", "--preprocess", "-1..1", "--json"]
+    report = json.loads(cli("run", "model.onnx", *flags).out)
+    assert (report["verdict"], report["samples"]["count"]) == ("fixed", 3)
+    assert "--preprocess=-1..1" in report["invocation"]
