@@ -130,7 +130,7 @@ def test_past_a_plugin_the_fp32_engine_is_the_reference(engines):
     text = f"g (float[N, 8] x) => (float[N, 8] y) {{ {LOUD_NORM} y = {plugin}(normed) }}"
     engines()
     save(text, domains=f', "{standins.PLUGIN_DOMAIN}" : 1')
-    report = engines("--plugins", engines.standin.plugin, "--shapes=x:8x8")
+    report = engines("--plugins", engines.standin.plugin, "--shapes=x:8x8", "--val-range=[0,1]")
     assert (causes(report), report["builds"]) == ([("square", "overflow")], 3)
     assert report["before"]["error"] > 0.05
 
@@ -222,7 +222,8 @@ def test_noise_hides_no_overflow(engines):
     text = f"""g (float[N, 8] x) => (float[N, 8] y) {{
         {LOUD_NORM} draw = RandomNormalLike(normed) y = Add(normed, draw) }}"""
     save(text)
-    assert causes(engines(command="compare", code=1)) == [("square", "overflow")]
+    failed = engines("--val-range=[0,1]", command="compare", code=1)
+    assert causes(failed) == [("square", "overflow")]
     report = engines()
     assert (report["builds"], report["judged_by_emulator"]) == (3, ["y"])
 
