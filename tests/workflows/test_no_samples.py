@@ -152,7 +152,7 @@ def test_a_state_that_stalls_is_pinned_though_each_step_passes(emulated):
         [keep] state_out = Add(start, small)
         above = Sub(state_out, floor)
         y = Add(above, x) }"""
-    save(text, rate=F(0.0018), floor=F(4))
+    save(text, rate=F(0.0018), floor=np.linspace(4, 7, 8, dtype=F))
     failed = emulated("--val-range=x:[0,1]", command="compare", code=1)
     report = emulated("--val-range=x:[0,1]")
     for result in (failed, report):

@@ -103,7 +103,7 @@ class Collector:
             notes=(*media.notes(), *samples.notes),
             guessed_sizes=media.guessed_size,
             alternatives=list(media.alternatives()),
-            widest=media.widest(kept[0]),
+            widest=media.widest(),
         )
 
     def supplied(self, given: SampleSet) -> SampleSet:

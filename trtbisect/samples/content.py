@@ -22,6 +22,7 @@ _GRAIN = 0.02
 _SYLLABLE = 3200
 _PITCHES, _FORMANTS = (0.007, 0.013), ((0.02, 0.05), (0.06, 0.14))
 _HARMONICS = 24
+_LONG = 256
 
 
 def noise(random: Random, shape: Shape) -> Array:
@@ -116,11 +117,26 @@ def _wave(random: Random, shape: Shape) -> Array:
     return _tone(random, shape) if max(shape, default=0) >= 4 else noise(random, shape)
 
 
+def _changing(content: Content) -> Content:
+    """Long sequences, such as spectrograms, change as they go, while noise is alike throughout."""
+
+    def make(random: Random, shape: Shape) -> Array:
+        if len(shape) < 2 or max(shape[-2:]) < _LONG:
+            return content(random, shape)
+        course = 0.5 + 2 * (_photo(random, shape) - 0.45)
+        return np.clip(course + 0.4 * (content(random, shape) - 0.5), 0, 1)
+
+    return make
+
+
 # Rows take the scales in turn, so the odd ones are standardised first.
-FEATURES: Sequence[Content] = (noise, _bell, _wave, _bell, noise, _bell)
+FEATURES: Sequence[Content] = (
+    *(_changing(noise), _bell, _changing(_wave)),
+    *(_bell, _changing(noise), _bell),
+)
 
 
-TYPICAL = {_photo, _speech, _CLOSE_BY, noise, _bell, _wave}
+TYPICAL = {_photo, _speech, _CLOSE_BY, noise, *FEATURES}
 
 
 def text(random: Random, shape: Shape, count: int) -> Array:

@@ -166,6 +166,10 @@ class ModelFitter(Fitter):
 
     def _draw(self, scales: Mapping[str, Scale], number: int) -> Arrays:
         source = self._first
+        if scales and source.bounds == (0, 65535):
+            # To try a scale, a 12-bit scan must fill it as a byte would.
+            top = 4095 if source.values.max() <= 4095 else 65535
+            source = Recording(source.values * (255 / top), (0, 255))
         if number and source.bounds:
             other = sum(source.bounds) - np.roll(source.values, source.size[0] // 3, 1).astype(
                 float
@@ -188,9 +192,12 @@ class ModelFitter(Fitter):
     def roles(self) -> dict[str, Role]:
         return {**self._maker.roles, self.spec.name: self._role}
 
-    def widest(self, first: Sample) -> Alternative | None:
-        guessed = self._role.scales and not self._role.scale_told_by
-        return Alternative("", [first], [self.spec.name], self.scale.bounds) if guessed else None
+    def widest(self) -> Alternative | None:
+        if not self._role.scales or self._role.scale_told_by:
+            return None
+        feeds = self._draw({self.spec.name: self.scale}, 0)
+        sample = Sample.keep("the first file", feeds, self._maker.inputs, self._shaping.store)
+        return Alternative("", [sample], [self.spec.name], self.scale.bounds)
 
     def alternatives(self) -> Iterator[Alternative]:
         """The first file on the other scales that the model may be meant for."""
