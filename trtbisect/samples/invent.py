@@ -49,7 +49,7 @@ class Inventor:
         self._seed = seed
         self._goal = goal
         self._kept: list[tuple[str, Tried]] = []
-        self._notes: list[str] = []
+        self._notes: dict[str, str] = {}
         self._episode: Episode | None = None
 
     def invent(self, guess_a_range: bool) -> SampleSet:
@@ -105,7 +105,7 @@ class Inventor:
             len(samples),
             generated=True,
             roles=self._maker.roles,
-            notes=tuple(self._notes[:1]),
+            notes=tuple(self._notes.values()),
             profile=Profile.spanning(seen, usual, inputs) if usual else None,
             guessed_sizes=True,
             alternatives=alternatives,
@@ -167,7 +167,7 @@ class Inventor:
         count = 2 if cached else step_count(first.trace)
         steps = list(itertools.islice(steps_from(maker, first), count))
         if not steps:
-            self._notes.append(
+            self._notes["state"] = (
                 f"The model cannot take its own outputs as {listed(carried, 3)}, so no step was "
                 "run on a state that it had left. Pass --inputs, or another --role."
             )
@@ -232,7 +232,7 @@ class Inventor:
             return turn + rows
         if trace:
             # Silence and negative values were our idea. The model may never meet them.
-            self._notes.append(
+            self._notes["not finite"] = (
                 f"On generated silence, padding or negative values {trace.first_non_finite!r} "
                 "gives NaN or infinity even in fp32, so those were left out. Guard it if real "
                 "inputs can be so."

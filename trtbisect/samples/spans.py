@@ -115,7 +115,8 @@ class Spans:
     def _longest_cache(self) -> Tried | None:
         if Axis.PAST not in self._kinds or self._maker.memory is None:
             return None
-        affordable = [size for size in _CONTEXTS if self._cache_seconds(size) <= self._budget]
+        # The largest shape has it twice, in the smallest batch.
+        affordable = [size for size in _CONTEXTS if 2 * self._cache_seconds(size) <= self._budget]
         most = max(affordable, default=_CONTEXTS[-1])
         least = self._past_of(self._maker.memory.point)
         ends = sorted(size for size in self._tables if least < size < most)[-len(_CONTEXTS) :]

@@ -1,6 +1,7 @@
 """From evidence to pins, on the emulator."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,6 +69,10 @@ class Planner:
             # The search runs on the few worst samples; the rest then check its result.
             while missed := self._missing(result.pins, self.cases, result.share):
                 slow = self.diagnosis.reference.seconds_per_case > _SLOW_SECONDS
+                if slow:
+                    # A small sample that fails shows the same fault at a fraction of the cost.
+                    failing = self._missing(result.pins, missed)
+                    missed.sort(key=lambda case: case.sample.size if case in failing else math.inf)
                 focus[:0] = missed[: max(1 if slow else _FOCUS_CASES, len(focus))]
                 self._trace(result.pins, focus, AIM)
                 found = cheapest_pins(required, self._pool(), meets, self._affordable_trials)
