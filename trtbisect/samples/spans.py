@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Set
 from dataclasses import replace
 from functools import cached_property
@@ -37,6 +38,9 @@ class Spans:
         self._usual = usual.point
         self._kinds = set(maker.axes.values()) & free
         self._batch = batch
+        lengths = Counter(name for (name, _), kind in maker.axes.items() if kind is Axis.LENGTH)
+        self._power = max(lengths.values(), default=1)
+        """An input with two lengths, as a square mask has, grows with their square."""
         self._largest_tensor = usual.trace.largest
         self._result_shapes = {
             n: np.shape(r) for n, r in usual.trace.results.items() if isinstance(r, np.ndarray)
@@ -69,12 +73,14 @@ class Spans:
     def _largest(self, batches: tuple[int, ...], past: int | None) -> Tried | None:
         # A wrong batch size is found at the usual length, so that it is not tried with every other.
         for factor in [*self._factors(batches[-1]), 1]:
-            cost = self._row * factor + self._cache_seconds(past or 0)
+            cost = self._row * factor**self._power + self._cache_seconds(past or 0)
             batch = next((size for size in batches if size * cost <= self._budget), batches[-1])
             point = self._point(batch, factor, past)
             if point == self._usual:
                 return None
-            if not has_memory(int(_TENSORS_ALIVE * self._largest_tensor * batch * factor**2)):
+            if not has_memory(
+                int(_TENSORS_ALIVE * self._largest_tensor * batch * factor ** max(self._power, 2))
+            ):
                 continue
             points = [point]
             if past and (room := past + 1 - new_tokens(self._maker.roles, point)) > past // 2:
@@ -106,7 +112,7 @@ class Spans:
         if not any(lengths) or Axis.LENGTH not in self._kinds:
             return []
         affordable = self._budget / (batch * self._row) if self._row else math.inf
-        longest = max([factor for factor in _LONGER if factor <= affordable] or [2])
+        longest = max([factor for factor in _LONGER if factor**self._power <= affordable] or [2])
         # A table of positions ends the range, at a size that some constant then has.
         ends = sorted(size / max(lengths) for size in self._tables)
         ends = [factor for factor in ends if 1 < factor < longest][-len(_LONGER) :]
