@@ -50,7 +50,7 @@ _SEQUENCES = (
     _Sequence(0.1),
     _Sequence(rare=True),
 )
-PADDED_TURN, LATE_TURN = 1, 2
+_PADDED_TURN, LATE_TURN = 1, 2
 
 
 def choose_roles(
@@ -123,6 +123,7 @@ class Generator:
         self.late_positions = True
         """Whether positions may lie beyond the tokens that came before them."""
         self._is_padded = any(role.kind in (Kind.MASK, Kind.LENGTHS) for role in roles.values())
+        self._has_cache = any(role.kind is Kind.CACHE for role in roles.values())
         self._rare = {
             name: itertools.cycle(rare)
             for name, role in roles.items()
@@ -138,6 +139,9 @@ class Generator:
         )
         return len(_SEQUENCES) if self._plain else max(counts, default=1)
 
+    def padded(self, point: Point) -> Arrays:
+        return self.feeds(point, _PADDED_TURN, mixed=False, pad=True)
+
     def is_extreme(self, turn: int) -> bool:
         kinds = {role.kind for role in self._roles.values()}
         rare = Kind.IDS in kinds and _SEQUENCES[turn % len(_SEQUENCES)].rare
@@ -150,8 +154,9 @@ class Generator:
         first_turn: int = 0,
         scales: Mapping[str, Scale] | None = None,
         mixed: bool = True,
+        pad: bool = False,
     ) -> Arrays:
-        """States and caches are zero, and settings have their usual values."""
+        """States and caches are zero, and settings usual. `pad` pads even a decoder's rows."""
         batch = batch_size(self._inputs, point) or 1
         turns = [0 if self._plain else first_turn + row * mixed for row in range(batch)]
         feeds = {}
@@ -170,11 +175,16 @@ class Generator:
             if role.kind in (Kind.POSITIONS, Kind.MASK) and array.ndim == 1:
                 rows = array[np.newaxis]
             for index, turn in zip(range(len(rows) if array.size else 0), itertools.cycle(turns)):
-                rows[index] = self._row(role, spec, rows.shape[1:], turn, point)
+                rows[index] = self._row(role, spec, rows.shape[1:], turn, point, pad)
         return feeds
 
-    def _row(self, role: Role, spec: InputSpec, shape: Shape, turn: int, point: Point) -> Array:
+    def _row(
+        self, role: Role, spec: InputSpec, shape: Shape, turn: int, point: Point, pad: bool
+    ) -> Array:
         layout = _SEQUENCES[turn % len(_SEQUENCES)]
+        if self._has_cache and not pad:
+            # A decoder would go on from the padding, so its callers put none on the right.
+            layout = replace(layout, filled=1)
         if role.kind in CARRIED:
             return content.noise(self._random, shape)
         if role.kind in DATA:
@@ -190,8 +200,6 @@ class Generator:
             row = np.full(shape, role.values[0])
             if shape:
                 row[..., layout.padding(shape[-1])] = role.values[1]
-                if past_length(self._inputs, self._roles, point):
-                    row = row[..., ::-1]  # The tokens of this step stand at the end, and are real.
         else:
             row = self._ids(role, spec.name, shape, turn, layout)
         return np.clip(row, role.low, role.high)

@@ -11,7 +11,7 @@ from trtbisect.samples.branches import reach
 from trtbisect.samples.climb import climb
 from trtbisect.samples.conventions import Draw, by_statistics, open_groups, plausible
 from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.samples.generate import LATE_TURN, PADDED_TURN, Generator
+from trtbisect.samples.generate import LATE_TURN, Generator
 from trtbisect.samples.inputs import batch_size
 from trtbisect.samples.left_padding import padded_on_the_left
 from trtbisect.samples.maker import Maker, Tried
@@ -298,7 +298,9 @@ class Inventor:
                     self._sample(next(number), label, tried.feeds, True) for tried in found.tried
                 ]
                 yield Alternative(label, samples, names, found.scale.bounds, likely)
-        feeds = maker.feeds(usual.point, PADDED_TURN)
+        tokens = maker.named(Kind.MASK, Kind.IDS)
+        padded = maker.generator.padded(usual.point)
+        feeds = maker.feeds(usual.point, 1) | {name: padded[name] for name in tokens}
         if (moved := padded_on_the_left(feeds, maker)) and (tried := maker.attempt(feeds | moved)):
             label = "padding on the left"
             sample = self._sample(next(number), label, tried.feeds, extreme=True)

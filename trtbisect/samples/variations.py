@@ -8,7 +8,6 @@ import numpy as np
 from trtbisect.core.arrays import Array, Arrays, Extent
 from trtbisect.core.options import Kind
 from trtbisect.samples.flags import trtexec_shapes
-from trtbisect.samples.generate import PADDED_TURN
 from trtbisect.samples.left_padding import padded_on_the_left
 from trtbisect.samples.maker import Maker
 from trtbisect.samples.regroup import batch_of
@@ -99,6 +98,6 @@ def _changes(feeds: Arrays, whole: Arrays, maker: Maker) -> Iterator[tuple[str, 
         yield "filled to its full length", {name: full[name] for name in longer}
     if masks:
         # A row with no padding gets some, at the cost of its last tokens.
-        padded = maker.generator.feeds(point, PADDED_TURN)
+        padded = maker.generator.padded(point)
         cut = {name: padded[name] for name in masks if len(np.unique(feeds[name])) == 1}
         yield "padded on the left", padded_on_the_left(feeds | cut, maker)
