@@ -104,6 +104,14 @@ def test_quiet_speech_is_a_warning_beside_loud_samples(emulated):
     assert "fails when 30 dB quieter" in warnings(report)["input_variation"]["message"]
 
 
+@pytest.mark.parametrize(
+    "name", ["closed_gate", "frame_count", "large_input_coordinates", "one_row"]
+)
+def test_faults_of_the_zoo_that_need_a_scale_of_their_own(name, zoo, mends):
+    zoo(name)
+    mends(dict(np.load("inputs.npz")))
+
+
 def test_left_padding(mends):
     text = """g (int64[N, 8] ids, int64[N, 8] attention_mask) => (float[N, 8, 4] y) {
         x = Gather(table, ids)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtbisect.core.arrays import Array, Arrays, is_fp32
+from trtbisect.core.arrays import Array, Arrays
 from trtbisect.core.options import Kind
 from trtbisect.samples import scales
 from trtbisect.samples.inputs import InputSpec
@@ -19,7 +19,8 @@ Draw = Callable[[Mapping[str, Scale], int], Arrays]
 
 _DEEP = (scales.TWELVE_BITS, scales.SIXTEEN_BITS)
 # Features have no conventions. These count only where the model's results do not depend on them.
-_ANY = (Scale(-4096, 4096), Scale(-2e-4, 2e-4), Scale(8192 - 4, 8192 + 4))
+_FAINT = Scale(-2e-4, 2e-4)
+_ANY = (Scale(-4096, 4096), _FAINT, Scale(8192 - 4, 8192 + 4))
 # Models that are fed standardised sound also normalise it themselves.
 _IF_UNDONE = (*_ANY, scales.STANDARD_SOUND)
 # Past half, a model mostly returns the ends of its ranges, which no trained model does.
@@ -68,7 +69,10 @@ def plausible(
     role = maker.roles[names[0]]
 
     def run(scale: Scale, number: int) -> Tried | None:
-        return maker.attempt(draw(dict.fromkeys(names, scale), number))
+        tried = maker.attempt(draw(dict.fromkeys(names, scale), number))
+        if tried and (delivered := tried.trace.results.keys() & maker.flow.model.graph.outputs):
+            tried.trace.results = {name: tried.trace.results[name] for name in sorted(delivered)}
+        return tried
 
     home = scales.STANDARD if role.kind is Kind.FEATURES else role.scales[0]
     usual, other = run(home, 0), run(home, 1)
@@ -84,7 +88,9 @@ def plausible(
             return
         if (first := run(scale, 0)) is None:
             continue
-        same = _distance(first.trace, usual.trace) < _SAME * by_content
+        moved = _distance(first.trace, usual.trace)
+        # A test for silence gives one answer for all content, and must still give it for faint.
+        same = moved < _SAME * by_content or (scale is _FAINT and not moved)
         ignores_scale |= same
         if not same and (scale in _IF_UNDONE or (alive and _is_wild(first, usual))):
             continue
@@ -120,7 +126,8 @@ def _distance(trace: Trace | None, usual: Trace) -> float:
     """Between the results, each on its own scale. None stands for zeros."""
     total = 0.0
     for name, array in usual.results.items():
-        if is_fp32(array) and array.size:
+        if isinstance(array, np.ndarray) and array.dtype.kind in "bf" and array.size:
+            array = array.astype(np.float32, copy=False)
             other = np.zeros_like(array) if trace is None else trace.results[name]
             if other.shape != array.shape:
                 return np.inf

@@ -193,7 +193,10 @@ class Generator:
         if role.kind is Kind.SETTING:
             row = np.full(shape, role.values[0])
         elif role.kind is Kind.LENGTHS:
-            row = np.full(shape, math.ceil(longest(self._inputs, point) * layout.filled))
+            most = _longest(self._inputs, point)
+            if most is None:  # It refers to no other input, so nothing bounds it.
+                most = int(self._random.integers(_LATE_POSITION // 2, _LATE_POSITION))
+            row = np.full(shape, math.ceil(most * layout.filled))
         elif role.kind is Kind.POSITIONS:
             row = self._positions(role, shape, layout, point)
         elif role.kind is Kind.MASK:
@@ -264,15 +267,15 @@ def _for_a_row(end: float | Array, shape: Shape) -> Array:
     return array
 
 
-def longest(inputs: Inputs, point: Point) -> int:
+def _longest(inputs: Inputs, point: Point) -> int | None:
     """The size that a length refers to: that of a dynamic axis, if there is one."""
     axes = [
         (spec.is_open(axis), size)
         for name, spec in inputs.items()
         for axis, size in enumerate(point[name])
-        if axis != (spec.batch_axis or 0)
+        if axis != (spec.batch_axis or 0) or (len(point[name]) == 1 and spec.dtype.kind == "f")
     ]
-    return max(axes, default=(False, 1))[1]
+    return max(axes)[1] if axes else None
 
 
 def _rare_ids(role: Role, constants: Mapping[str, Array]) -> list[int]:
