@@ -1,5 +1,6 @@
 """Graphs as people export them."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,12 @@ NORM = f"g (float[N, 8] x) => (float[N, 8] y) {{ {LOUD_NORM} y = MatMul(normed, 
 W = noise(8, 8)
 
 
+@pytest.fixture
+def pinning(emulated):
+    """A run on the inputs that these graphs are tuned to, which changes no weight."""
+    return functools.partial(emulated, "--val-range=[0,1]", "--repair=pins")
+
+
 def origins(report):
     return [finding.get("node") for finding in report["findings"]]
 
@@ -38,27 +45,27 @@ def assert_same_in_fp32(model, feeds):
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11, 13, 17, 21, onnx.defs.onnx_opset_version()])
-def test_every_opset(opset, emulated):
+def test_every_opset(opset, pinning):
     text = NORM.replace("ReduceMean<axes = [-1]>(squares)", "MatMul(squares, ones)")
     model = save(text, opset=opset, w=W, ones=np.full((8, 1), 1 / 8, np.float32))
-    assert origins(emulated()) == ["square"]
+    assert origins(pinning()) == ["square"]
     assert_well_made(onnx.load(MIXED), model)
     assert onnx.load(MIXED).opset_import[0].version == opset
 
 
 @pytest.mark.parametrize("name", ["", "same"])
-def test_unnamed_and_doubly_named_nodes_get_stable_names(name, emulated, cli):
+def test_unnamed_and_doubly_named_nodes_get_stable_names(name, pinning, cli):
     model = parse(NORM, w=W)
     for node in model.graph.node:
         node.name = name
     onnx.save(model, "model.onnx")
-    assert origins(emulated()) == [f"{name or 'Mul'}_squares"]
+    assert origins(pinning()) == [f"{name or 'Mul'}_squares"]
     assert_well_made(onnx.load(MIXED), model)
     assert cli("apply", "model.onnx", "--plan=model.trtbisect/plan.json", "-o=again.onnx").code == 0
     assert Path("again.onnx").read_bytes() == Path(MIXED).read_bytes()
 
 
-def test_unsorted_nodes_and_initializers_listed_as_inputs(emulated):
+def test_unsorted_nodes_and_initializers_listed_as_inputs(pinning):
     model = parse(NORM, opset=9, w=W)
     model.ir_version = 3
     model.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, [8, 8]))
@@ -66,11 +73,11 @@ def test_unsorted_nodes_and_initializers_listed_as_inputs(emulated):
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     onnx.save(model, "model.onnx")
-    assert origins(emulated()) == ["square"]
+    assert origins(pinning()) == ["square"]
     assert_well_made(onnx.load(MIXED), model)
 
 
-def test_a_shared_weight_is_kept_in_both_types(emulated):
+def test_a_shared_weight_is_kept_in_both_types(pinning):
     text = """g (float[N, 8] x) => (float[N, 8] y) {
         gain = Constant<value = float {50000.0}>()
         quiet = MatMul(x, w)
@@ -79,7 +86,7 @@ def test_a_shared_weight_is_kept_in_both_types(emulated):
         back = Div(louder, gain)
         y = Add(back, quiet) }"""
     model = save(text, w=W)
-    assert "project" in emulated()["pinned"]
+    assert "project" in pinning()["pinned"]
     weights = [t.data_type for t in onnx.load(MIXED).graph.initializer if list(t.dims) == [8, 8]]
     assert sorted(weights) == [TensorProto.FLOAT, TensorProto.FLOAT16]
     assert_same_in_fp32(model, {"x": noise(3, 8) / 10})
@@ -101,7 +108,7 @@ def test_external_data_in_and_out(emulated, monkeypatch):
     assert not data.exists()
 
 
-def test_local_functions_are_pinned_per_call(emulated):
+def test_local_functions_are_pinned_per_call(pinning):
     text = """g (float[N, 8] x) => (float[N, 8] y) {
         [calm] a = local.Norm<gain = 1.0>(x)
         [wild] y = local.Norm<gain = 600.0>(a) }
@@ -110,7 +117,7 @@ def test_local_functions_are_pinned_per_call(emulated):
         "value = float {600.0}", "value_float: float = @gain"
     )
     model = save(text + "}", domains=', "local" : 1')
-    report = emulated()
+    report = pinning()
     assert origins(report) == ["wild/square"]
     assert all(name.startswith("wild/") for name in report["pinned"])
     assert_same_in_fp32(model, {"x": noise(3, 8)})
@@ -198,7 +205,7 @@ def test_a_mask_is_not_blamed_for_the_overflow_beside_it(emulated):
         masked = Add(scaled, rows)
         y = Softmax(masked) }"""
     save(text)
-    report = emulated("--val-range", "x:[-200,200]")
+    report = emulated("--val-range", "x:[-200,200]", "--repair=pins")
     assert (origins(report), report["pinned"]) == (["product"], ["product", "scale"])
 
 
@@ -246,14 +253,14 @@ def test_sequences_and_onnxruntime_operators_pass_through(emulated):
 
 
 @pytest.mark.parametrize("domain", ["", "TRT."])
-def test_a_plugin_is_kept_and_its_inputs_are_checked(domain, emulated):
+def test_a_plugin_is_kept_and_its_inputs_are_checked(domain, pinning):
     text = f"""g (float[N, 8] x) => (int32[N, 1] count, float[N, 4] kept) {{
         {LOUD_NORM}
         scores = Sigmoid(normed)
         [nms] count, boxes = {domain}EfficientNMS_TRT<max_output_boxes = 4>(normed, scores)
         [after] kept = Relu(boxes) }}"""
     model = save(text, domains=', "TRT" : 1')
-    report = emulated()
+    report = pinning()
     assert (origins(report), report["unchecked"]) == (["square"], ["nms", "after"])
     (kept,) = (node for node in onnx.load(MIXED).graph.node if node.name == "nms")
     assert kept.attribute == model.graph.node[-2].attribute
@@ -270,12 +277,12 @@ def test_a_mixed_model_can_be_run_again(emulated):
     assert_well_made(onnx.load(MIXED), model)
 
 
-def test_fp16_inputs_and_outputs_are_kept(emulated):
+def test_fp16_inputs_and_outputs_are_kept(pinning):
     text = NORM.replace("float[", "float16[").replace(
         "= Constant<value = float {600.0}>()", "= Identity(g)"
     )
     model = save(text, w=W.astype(np.float16), g=np.float16(600))
-    assert origins(emulated()) == ["square"]
+    assert origins(pinning()) == ["square"]
     assert_well_made(onnx.load(MIXED), model)
 
 
@@ -313,7 +320,7 @@ def test_outputs_that_are_constants_inputs_or_used_again(emulated):
     assert_same_in_fp32(model, {"x": noise(2, 8)})
 
 
-def test_a_voice_is_judged_by_its_durations_and_spectra(emulated):
+def test_a_voice_is_judged_by_its_durations_and_spectra(pinning):
     text = """g (float[1, 8] x) => (float[?] wave) {
         logits = MatMul(x, w)
         seconds = Abs(logits)
@@ -329,7 +336,7 @@ def test_a_voice_is_judged_by_its_durations_and_spectra(emulated):
         wave = Add(tone, hiss) }"""
     scalars = {"zero": 0, "one": 1, "least": 5000, "rate": 0.1}
     save(text, w=noise(8, 300), **{name: np.float32(value) for name, value in scalars.items()})
-    report = emulated()
+    report = pinning()
     assert "phase" in report["pinned"]
     assert not {"MatMul_logits", "ReduceMean_pitch"} & set(report["pinned"])
 
@@ -528,13 +535,13 @@ def test_a_result_that_is_mathematically_zero_is_not_small_by_nature(ending, ver
     assert emulated()["verdict"] == verdict
 
 
-def test_a_node_that_is_written_in_fp32_anyway_is_still_pinned_for_weak_typing(emulated):
+def test_a_node_that_is_written_in_fp32_anyway_is_still_pinned_for_weak_typing(pinning):
     save("""g (float[N, 8] x) => (float[N, 8] y) {
         gain = Constant<value = float {600.0}>()
         loud = Mul(x, gain)
         [square] squares = Mul(loud, loud)
         [norm] y = MeanVarianceNormalization<axes = [1]>(squares) }""")
-    assert emulated()["pinned"] == ["square", "norm"]
+    assert pinning()["pinned"] == ["square", "norm"]
 
 
 @pytest.mark.parametrize("declared", ["[N]", "[N, 2, 4]"])

@@ -63,7 +63,7 @@ def test_rtx_builds_operators_that_are_kept_in_fp32_or_rewritten(node, precision
         result = {node}
         y = Flatten<axis = 0>(result) }}"""
     save(text, opset=22, first=[0], filters=noise(4, 2, 2, 2), **gates)
-    assert emulated(precision, "--tolerance=0.5")["verdict"] == "clean"
+    assert emulated(precision, "--tolerance=0.5", "--val-range=data:[0,1]")["verdict"] == "clean"
     assert_rtx_builds()
 
 
@@ -73,13 +73,13 @@ def test_rtx_builds_a_pinned_recurrent_layer_of_fixed_length(emulated):
         x = Transpose<perm = [1, 0, 2]>(features)
         [lstm] y = LSTM<hidden_size = 4>(x, large, small) }"""
     model = save(text, large=1e5 * noise(1, 16, 4), small=noise(1, 16, 4))
-    assert "lstm" in emulated()["pinned"]
+    assert "lstm" in emulated("--repair=pins")["pinned"]
     assert_well_made(onnx.load("model.trtbisect/mixed.onnx"), model)
     assert_rtx_builds()
 
 
 def test_auto_without_a_gpu_has_rtx_prove_the_build(zoo, cli, monkeypatch):
-    monkeypatch.setattr("trtbisect.workflows.verifiers.has_gpu", lambda: False)
+    monkeypatch.setattr("trtbisect.workflows.verifiers.has_gpu", lambda timeout: False)
     zoo("example")
     report = cli("run", "model.onnx", "--json").json
     assert report["backend"]["emulated"]

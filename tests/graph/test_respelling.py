@@ -153,4 +153,4 @@ def test_folding_does_not_excuse_a_scale_that_is_itself_too_large(emulated):
     ones = np.ones(4, np.float32)
     save(text, s=1e5 * ones, z=0 * ones, v=1e-2 * ones)
     np.savez("x.npz", x=noise(2, 4) / 1000)
-    assert emulated("--inputs=x.npz", "--jetpack=5.1")["pinned"] == ["it"]
+    assert emulated("--inputs=x.npz", "--jetpack=5.1", "--repair=pins")["pinned"] == ["it"]

@@ -16,6 +16,9 @@ def save(net, opset=13, domain=None):
     onnx.save(model, "model.onnx")
 
 
+UNIT_INPUTS = "--val-range=[0,1]"
+
+
 def single(op, *inputs, shape=(2, 4), opset=13, dtype=TensorProto.FLOAT, out=None, **attributes):
     net = Net("one")
     result = net.op(op, "it", net.input("x", shape, dtype), *inputs, **attributes)
@@ -41,10 +44,10 @@ def check(cli):
 
 def test_layer_normalization_needs_8_6(check):
     single("LayerNormalization", np.ones(4), opset=17)
-    assert check("8.5") == {("unsupported_operator", "it")}
+    assert check("8.5", UNIT_INPUTS) == {("unsupported_operator", "it")}
     remedy = check.report["findings"][0]["remedy"]
     assert "opset 16" in remedy and "JetPack 6.0" in remedy
-    assert check("8.6") == set()
+    assert check("8.6", UNIT_INPUTS) == set()
 
 
 def test_grid_sample_needs_8_5(check):
@@ -144,7 +147,7 @@ def test_top_k_has_a_limit(check, k, expected):
     values, _ = net.multi_op("TopK", "top", net.input("x", (1, 5000)), [k], outputs=2)
     net.output("y", values, (1, k))
     save(net)
-    assert check("10.3") == expected
+    assert check("10.3", UNIT_INPUTS) == expected
 
 
 def test_a_bias_behind_an_identity_must_be_folded_for_8_2(check):

@@ -29,12 +29,16 @@ def assert_reproduces(cli, folder, cause):
     assert cause in [finding["cause"] for finding in ran.json["findings"]]
 
 
+# Two tensors must nearly cancel, or one row be faint, which independent synthetic values are not.
+NEED_REAL_VALUES = [name for name in FAULTS if "coordinates" in name]
+NEED_REAL_VALUES += ["offset_logits", "small_column", "faint_rows", "closed_gate"]
+
+
 @pytest.mark.parametrize("anonymize", [[], ["--anonymize"]], ids=["real", "anonymous"])
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_fault_gets_a_small_reproducer(name, anonymize, zoo, repro, cli):
     case = zoo(name)
-    if anonymize and "coordinates" in name:
-        # Two tensors must nearly cancel, which independent synthetic values do not.
+    if anonymize and name in NEED_REAL_VALUES:
         assert "without real values" in repro("--inputs=inputs.npz", *anonymize, code=1)["summary"]
         return
     report = repro("--inputs=inputs.npz", *anonymize)

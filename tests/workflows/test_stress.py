@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 OUT = Path("model.trtbisect")
-RUN = ["run", "model.onnx", "--backend=emulate"]
+RUN = ["run", "model.onnx", "--backend=emulate", "--repair=pins"]
 
 # Runs the command in forks, each killed at the next of the moments when a file is renamed.
 KILLER = """

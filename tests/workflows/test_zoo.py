@@ -24,7 +24,7 @@ def test_verdict_origins_and_repair(name, zoo):
     result = trtbisect.run("model.onnx", options)
     assert result.verdict == case.verdict
     assert origins(result) == case.origins
-    assert bool(result.pinned) == (case.verdict == "fixed")
+    assert bool(result.pinned or result.rescaled) == (case.verdict == "fixed")
 
     compared = trtbisect.compare("model.onnx", options, out="compared")
     assert origins(compared) == case.origins

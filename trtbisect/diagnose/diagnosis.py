@@ -70,9 +70,8 @@ class Diagnosis:
     def trace(self, case: Case, score: Score, pins: Pins, most_jumps: int) -> Pins:
         """Follows each jump in error back to its source. Returns the pins of the new suspects."""
         absorbed, threshold = self.reference.absorbed, AIM * self._tolerance
-        drowned = (
-            not score.passes(self._tolerance) and not self._tolerance < score.row_error < math.inf
-        )
+        shows_in_whole = score.row is None and self._tolerance < score.row_error < math.inf
+        drowned = not (score.passes(self._tolerance) or shows_in_whole)
         suspects, readings = find_suspects(
             self.prepared, case, pins, absorbed, threshold, most_jumps, drowned
         )

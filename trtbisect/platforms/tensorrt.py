@@ -48,8 +48,9 @@ class TensorRT:
     def covered_by(self, row: Row) -> bool:
         if self.is_rtx:
             return bool(row.get("rtx", "until" not in row))
-        ended = "until" in row and self.version >= version(row["until"])
-        return self.version >= version(row.get("from", "0")) and not ended
+        own = (*self.version, 0)  # 11 is 11.0.
+        ended = "until" in row and own >= version(row["until"])
+        return own >= version(row.get("from", "0")) and not ended
 
     def has(self, feature: str) -> bool:
         return self.covered_by(table("tensorrt")["features"][feature])

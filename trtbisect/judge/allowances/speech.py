@@ -76,7 +76,8 @@ class Phase:
         pairs = [(spectra(ours), spectra(theirs)) for ours, theirs in zip(got, wanted, strict=True)]
         if got.shape == wanted.shape:
             return Score.worst(_spectral_score(*pair) for pair in pairs)
-        if not tensor.selected or abs(got.size - wanted.size) > _MOST_RETIMED * wanted.size:
+        may_be_retimed = tensor.selected and not followed
+        if not may_be_retimed or abs(got.size - wanted.size) > _MOST_RETIMED * wanted.size:
             return None
         # A duration was rounded the other way and moves all that follows, so only totals compare.
         totals = ([np.linalg.norm(side, axis=0) for side in pair] for pair in pairs)
