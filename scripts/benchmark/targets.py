@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from scripts.benchmark.records import RIGHT, WRONG, Record
-from scripts.benchmark.tools import AUTOCAST, OURS
+from scripts.benchmark.tools import AUTOCAST, OURS, RESCALING
 
 LARGE_BYTES = 100e6
 
@@ -21,22 +21,13 @@ class Target:
 def peer_targets(records: Sequence[Record]) -> list[Target]:
     """Costs are compared only on models for which both tools wrote a result."""
     ours = {record.model: record for record in records if record.tool == OURS}
-    pairs = {
-        record.model: (ours[record.model], record)
-        for record in records
-        if record.tool == AUTOCAST and record.model in ours
-        if {record.judgement.outcome, ours[record.model].judgement.outcome} <= {RIGHT, WRONG}
-    }
+    pairs = _beside_autocast(records, OURS)
     large = [model for model in pairs if ours[model].model_bytes > LARGE_BYTES]
     speed = {model: b.cost.seconds / a.cost.seconds for model, (a, b) in pairs.items()}
     memory = {model: a.cost.peak_bytes / b.cost.peak_bytes for model, (a, b) in pairs.items()}
     judged = [(a.judgement, b.judgement) for a, b in pairs.values()]
     counted = [(a, b) for a, b in judged if a.counts and b.counts]
-    nodes = [
-        max(a.counts.nodes, 1) / max(b.counts.nodes, 1)
-        for a, b in counted
-        if a.outcome == b.outcome == RIGHT
-    ]
+    nodes, rescaled_nodes = (_node_ratios(records, tool) for tool in (OURS, RESCALING))
     return [
         _all_right(ours),
         _mean("Speed against AutoCast", list(speed.values()), 3, at_least=True),
@@ -44,6 +35,26 @@ def peer_targets(records: Sequence[Record]) -> list[Target]:
         _each("Peak memory against AutoCast", {m: memory[m] for m in large}, 0.5, at_least=False),
         _mean("Nodes in fp32 against AutoCast, where both are right", nodes, 0.4, at_least=False),
         _matrix_total([(a.counts.matrix_nodes, b.counts.matrix_nodes) for a, b in counted]),
+        _mean("Nodes in fp32 with --repair rescale", rescaled_nodes, 0.07, at_least=False),
+    ]
+
+
+def _beside_autocast(records: Sequence[Record], tool: str) -> dict[str, tuple[Record, Record]]:
+    ours = {record.model: record for record in records if record.tool == tool}
+    return {
+        record.model: (ours[record.model], record)
+        for record in records
+        if record.tool == AUTOCAST and record.model in ours
+        if {record.judgement.outcome, ours[record.model].judgement.outcome} <= {RIGHT, WRONG}
+    }
+
+
+def _node_ratios(records: Sequence[Record], tool: str) -> list[float]:
+    judged = ((a.judgement, b.judgement) for a, b in _beside_autocast(records, tool).values())
+    return [
+        max(a.counts.nodes, 1) / max(b.counts.nodes, 1)
+        for a, b in judged
+        if a.counts and b.counts and a.outcome == b.outcome == RIGHT
     ]
 
 

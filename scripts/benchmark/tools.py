@@ -10,7 +10,7 @@ from pathlib import Path
 from trtbisect.core.options import Options
 from trtbisect.workflows.out_folder import MIXED
 
-OURS, AUTOCAST = "trtbisect", "autocast"
+OURS, RESCALING, AUTOCAST = "trtbisect", "rescale", "autocast"
 
 _REQUIREMENTS = Path(__file__).with_name("peer-requirements.txt")
 
@@ -59,6 +59,12 @@ def _script(name: str, *extra: object) -> Callable[[Task], list[object]]:
 
 TOOLS = {
     OURS: Tool("trtbisect", trtbisect_arguments, _trtbisect_trials, 600),
+    RESCALING: Tool(
+        "trtbisect --repair rescale",
+        lambda task: [*trtbisect_arguments(task), "--repair=rescale"],
+        _trtbisect_trials,
+        600,
+    ),
     AUTOCAST: Tool("ModelOpt AutoCast", _autocast_arguments, lambda task, log: 0, 600, True),
     "onnxconverter": Tool(
         "onnxconverter-common",
