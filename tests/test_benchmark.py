@@ -184,7 +184,7 @@ def test_targets_compare_like_with_like():
         *(record("hard", "trtbisect", 1, 1, 9), record("hard", "autocast", 1, 1, 0, "wrong")),
         *(record("odd", "trtbisect", 9, 1, 90), record("odd", "autocast", 1, 1, 0, "crashed")),
     ]
-    right, mean_speed, each_speed, memory, nodes, matrix = peer_targets(records)
+    right, mean_speed, each_speed, memory, nodes, matrix, _ = peer_targets(records)
     assert (right.result, right.met) == ("4 of 4", True)
     assert mean_speed.result == "3.00x over 3 models"
     assert not each_speed.met and "large (1.50x)" in each_speed.result

@@ -85,9 +85,11 @@ def delivery(
     if not recipe.strong and (target_version or built_with or not as_it_is):
         write_model(converter.convert(FP32), staging / NAMED)
         files["named_model"] = NAMED
-    if by_script:
+    # A pipeline that calls the script must not depend on which repair was chosen.
+    if by_script or (converter.mark and "named_model" in files):
         write_text(staging / SCRIPT.name, SCRIPT.read_text())
         files["build_script"] = SCRIPT.name
+    if by_script:
         flags = script_flags(release, recipe, profiles, plugins, str(out / "plan.json"))
         words = ["python3", str(out / SCRIPT.name), f"--onnx={model}", *flags]
     else:

@@ -103,11 +103,14 @@ class PreparedModel:
         """Raises InputError if the exponents do not fit this model."""
         if not rescaling:
             return self
-        other = copy.copy(self)
+        other, model = copy.copy(self), self.model
         other.rescaling, other.before_upgrade = rescaling, None
-        other.exponents = Changes(self.flow, rescaling).exponents
         self.converter.forget_weights()
-        other._analyse(rescaled(self.model, rescaling), self.converter.io_types)
+        # The files that came with a plan have its scales already.
+        if rescaling.mark not in model.header.producer_version:
+            other.exponents = Changes(self.flow, rescaling).exponents
+            model = rescaled(model, rescaling)
+        other._analyse(model, self.converter.io_types)
         other.converter.aim(self.converter.behaviour)
         return other
 

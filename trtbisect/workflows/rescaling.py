@@ -40,7 +40,9 @@ def wants_rescaling(study: Study, pins: Pins) -> bool:
     typings = [item.usual_typing(options.typing) for item in prepared.converter.behaviour.releases]
     holds_matrices = any(prepared.flow.nodes[name].op in ops.MATRIX for name in pins)
     costly = holds_matrices or "weak" in (options.typing, *typings)
-    return bool(pins) and {"rescale": True, "auto": costly, "pins": False}[options.repair]
+    # A check that builds from the plan may know only its pins.
+    by_itself = costly and "{plan}" not in (options.check or "")
+    return bool(pins) and {"rescale": True, "auto": by_itself, "pins": False}[options.repair]
 
 
 def is_gain(study: Study, before: Pins, after: Pins) -> bool:

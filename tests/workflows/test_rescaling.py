@@ -1,0 +1,182 @@
+"""Repair by rescaling, from the command line to the files and the engine."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import trtbisect
+from tests import standins
+from tests.graphs import error, in_onnxruntime, in_true_fp16
+from trtbisect import Options
+
+OUT = Path("model.trtbisect")
+INPUTS, PLAN = "--inputs=inputs.npz", f"--plan={OUT}/plan.json"
+
+
+def fresh_feeds(case):
+    return case.sample(np.random.default_rng(7), case.batches[-1])
+
+
+def outline(model):
+    nodes = [node.name for node in model.graph.node if not node.name.endswith("_rescale")]
+    interface = [value.name for value in (*model.graph.input, *model.graph.output)]
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return nodes, interface, list(model.opset_import), metadata
+
+
+@pytest.mark.parametrize("name", ["example", "vae_decoder", "llama_decoder", "inside_loop"])
+def test_the_rescaled_model_is_the_users_own_and_needs_no_pins(name, zoo, emulated):
+    case = zoo(name)
+    onnx.helper.set_model_props(case.model, {"classes": "cat,dog"})
+    onnx.save(case.model, "model.onnx")
+    report = emulated(INPUTS, "--repair=rescale")
+    assert (report["verdict"], report["pinned"]) == ("fixed", [])
+    assert {f["node"]: f["cause"] for f in report["findings"]} == case.origins
+    assert all("by 2^" in finding["message"] for finding in report["findings"])
+    assert report["rescaled"]["least_headroom"] >= 2
+    assert shlex.split(report["next_command"])[1:3] == [f"--onnx={OUT}/rescaled.onnx", "--fp16"]
+
+    rescaled, feeds = onnx.load(OUT / "rescaled.onnx"), fresh_feeds(case)
+    assert outline(rescaled) == outline(case.model)
+    results = (in_onnxruntime(model, feeds, fusing=False) for model in (rescaled, case.model))
+    for got, wanted in zip(*results, strict=True):
+        assert np.array_equal(got, wanted)
+    assert trtbisect.compare(OUT / "rescaled.onnx", Options(backend="emulate", inputs=feeds)).ok
+
+
+def test_it_holds_in_another_implementation_of_fp16(zoo, emulated):
+    case = zoo("attention_overflow")
+    assert emulated(INPUTS)["rescaled"]
+    feeds = fresh_feeds(case)
+    (got,) = in_true_fp16(onnx.load(OUT / "mixed.onnx"), feeds)
+    assert error(got, in_onnxruntime(case.model, feeds)[0]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "rescales"),
+    [
+        ("example", [], False),
+        ("example", ["--jetpack=4.6"], True),
+        ("example", ["--typing=weak"], True),
+        ("example", ["--jetpack=4.6", "--repair=pins"], False),
+        ("attention_overflow", [], True),
+        ("attention_overflow", ["--repair=pins"], False),
+        ("large_positions", ["--repair=rescale"], False),
+        ("healthy_cnn", ["--repair=rescale"], False),
+    ],
+)
+def test_which_repair_is_chosen(name, flags, rescales, zoo, emulated):
+    case = zoo(name)
+    report = emulated(INPUTS, *flags)
+    assert bool(report.get("rescaled")) == (OUT / "rescaled.onnx").exists() == rescales
+    assert bool(report["pinned"]) == (case.verdict == "fixed" and not rescales)
+    assert json.loads((OUT / "plan.json").read_text())["schema"] == 1 + rescales
+    advised = "--repair rescale" in " ".join(report["notes"])
+    assert advised == ((name, flags) == ("example", []))
+
+
+def test_what_no_scale_mends_is_pinned(zoo, emulated):
+    zoo("two_faults")
+    pinned = emulated(INPUTS, "--repair=pins")["pinned"]
+    report = emulated(INPUTS, "--repair=rescale")
+    assert report["rescaled"]
+    assert set() < set(report["pinned"]) < set(pinned)
+    assert emulated(INPUTS, PLAN, command="compare")["ok"]
+
+
+def test_a_repair_by_pins_removes_an_earlier_rescaled_model(zoo, emulated):
+    zoo("example")
+    emulated(INPUTS, "--repair=rescale")
+    emulated(INPUTS, "--repair=pins")
+    assert not (OUT / "rescaled.onnx").exists()
+
+
+def test_a_plan_applies_to_new_weights(zoo, emulated, cli):
+    case = zoo("example")
+    emulated(INPUTS, "--repair=rescale")
+    assert cli("apply", "model.onnx", PLAN, "-o=same.onnx").code == 0
+    assert Path("same.onnx").read_bytes() == (OUT / "mixed.onnx").read_bytes()
+
+    for tensor in case.model.graph.initializer:
+        if len(tensor.dims) == 2:
+            retrained = numpy_helper.to_array(tensor) * np.float32(1.05)
+            tensor.CopyFrom(numpy_helper.from_array(retrained, tensor.name))
+    onnx.save(case.model, "model.onnx")
+    assert emulated(INPUTS, PLAN, "--out=gate", command="compare")["ok"]
+    assert not emulated(INPUTS, "--out=gate", command="compare", code=1)["ok"]
+    assert cli("apply", "model.onnx", PLAN, "-o=new.onnx").code == 0
+    feeds = fresh_feeds(case)
+    (got,) = in_true_fp16(onnx.load("new.onnx"), feeds)
+    assert error(got, in_onnxruntime(case.model, feeds)[0]) < 0.02
+
+
+def test_a_plan_scales_no_model_twice_and_no_other_model(zoo, emulated, cli):
+    zoo("example")
+    emulated(INPUTS, "--repair=rescale")
+    assert cli("apply", OUT / "rescaled.onnx", PLAN, "-o=again.onnx").code == 0
+    assert onnx.load("again.onnx").graph == onnx.load(OUT / "mixed.onnx").graph
+    zoo("healthy_cnn")
+    assert cli("apply", "model.onnx", PLAN, "-o=other.onnx").code == 2
+    assert not Path("other.onnx").exists()
+
+
+def test_layers_show_the_users_own_scale(zoo, emulated):
+    case = zoo("example")
+    (origin,) = case.origins
+    reports = [emulated(INPUTS, "--repair=rescale"), emulated(INPUTS, PLAN, command="compare")]
+    for report in reports:
+        (layer,) = (layer for layer in report["layers"] if layer["node"] == origin)
+        assert layer["max"] > 65504
+
+
+def test_sweep_fix_rescales(zoo, emulated):
+    zoo("one_batch_size")
+    report = emulated(INPUTS, "--batches=1,4,8", "--fix", "--repair=rescale", command="sweep")
+    assert report["rescaled"] and not report["pinned"]
+    assert not all(cell["ok"] for cell in report["plain_cells"])
+    assert all(cell["ok"] for cell in report["cells"])
+    assert emulated(INPUTS, "--batches=1,4,8", PLAN, "--out=again", command="sweep")["ok"]
+
+
+def test_a_check_that_reads_the_plan_gets_pins(zoo, cli):
+    zoo("attention_overflow")
+    check = "grep -q -e '\"node\"' {plan} && ! grep -q rescaling {plan}"
+    report = cli("run", "model.onnx", INPUTS, f"--check={check}", "--json").json
+    assert report["pinned"] and not report.get("rescaled")
+
+
+@pytest.mark.parametrize("version", ["8.0", "10.3", "11"])
+def test_three_builds_and_a_command_that_works(version, zoo, cli, monkeypatch, tmp_path):
+    standin = standins.install(monkeypatch, tmp_path, version, python=version == "8.0")
+    zoo("example")
+    report = cli("run", "model.onnx", INPUTS, "--repair=rescale", "--json").json
+    assert (report["verdict"], report["pinned"], standin.builds) == ("fixed", [], 3)
+    assert ("rescaled.onnx --fp16" in report["next_command"]) == (version != "11")
+    subprocess.run(report["next_command"], shell=True, check=True, capture_output=True)
+    engine = f"--loadEngine={OUT}/rebuilt.engine"
+    assert cli("compare", "model.onnx", INPUTS, engine).code == 0
+
+
+def test_the_build_script_takes_a_plan_only_with_its_rescaling(
+    zoo, emulated, monkeypatch, tmp_path
+):
+    standins.install(monkeypatch, tmp_path, "8.2")
+    zoo("example")
+    emulated(INPUTS, "--tensorrt=8.2")
+    shapes = [f"--{end}Shapes=input:1x8x16" for end in ("min", "opt", "max")]
+
+    def build(model):
+        script = [sys.executable, OUT / "build_engine.py", f"--onnx={model}", PLAN, *shapes]
+        return subprocess.run([*script, "--saveEngine=e.trt"], capture_output=True, text=True)
+
+    refused = build("model.onnx")
+    assert refused.returncode and "is for a rescaled model" in refused.stderr
+    assert not Path("e.trt").exists()
+    assert build(OUT / "named.onnx").returncode == 0
