@@ -74,7 +74,7 @@ def conclude(testbed: Testbed, destination: Destination) -> Conclusion:
     delivered = deliver(
         study.session, repair.candidate, repair.causes, verifier, workloads, destination
     )
-    if not rescaling.wants_rescaling(study, proposal.candidate.pins):
+    if not rescaling.wants_rescaling(study, proposal):
         repair = replace(repair, notes=repair.notes + rescaling.advice(study, repair))
     verdict = Verdict.CLEAN if repair.candidate == PLAIN else Verdict.FIXED
     return Conclusion(verdict, repair, testbed, delivered)
@@ -89,7 +89,7 @@ def _by_rescaling(
 ) -> Conclusion | None:
     """Steps 4 to 6 on the rescaled model. None leaves the repair to pins."""
     pins = pinned.candidate.pins if pinned.candidate else NO_PINS
-    if not rescaling.wants_rescaling(original.study, pins):
+    if not rescaling.wants_rescaling(original.study, pinned):
         return None
     if (rescaled := rescaling.rescale(original.study, original.workloads, pins)) is None:
         return None

@@ -12,6 +12,7 @@ from trtbisect.core.results import Rescaled, ScaledWeight
 from trtbisect.core.score import AIM
 from trtbisect.diagnose.source_map import parameter_name
 from trtbisect.graph import ops
+from trtbisect.graph.model import Node
 from trtbisect.graph.passes.rescale import Changes, Ranges, solve
 from trtbisect.graph.passes.rescale.changes import ScaledConstant
 from trtbisect.reference.cases import Case
@@ -22,7 +23,10 @@ from trtbisect.verify.verifier import Workload
 from trtbisect.workflows.alternatives import Admission, Aside
 from trtbisect.workflows.study import Study, measure
 
-_OF_RANGE = (Cause.OVERFLOW, Cause.LOW_HEADROOM, Cause.UNDERFLOW, Cause.CONSTANT_OUT_OF_RANGE)
+_OF_RANGE = {
+    cause.value
+    for cause in (Cause.OVERFLOW, Cause.LOW_HEADROOM, Cause.UNDERFLOW, Cause.CONSTANT_OUT_OF_RANGE)
+}
 _NAMED_WEIGHTS = 2
 
 
@@ -34,15 +38,22 @@ class RescaledStudy:
     ranges: Ranges
 
 
-def wants_rescaling(study: Study, pins: Pins) -> bool:
+def wants_rescaling(study: Study, pinned: Repair) -> bool:
     """Pins are cheap unless they hold matrix work, or the target is weakly typed."""
-    prepared, options = study.session.prepared, study.session.options
+    prepared, options, causes = study.session.prepared, study.session.options, pinned.causes
+    if options.repair != "auto" or not causes:
+        return options.repair == "rescale" and bool(causes)
+    if "{plan}" in (options.check or ""):
+        return False  # A check that builds from the plan may know only its pins.
+
+    def could_be_freed(node: Node) -> bool:
+        readers = prepared.flow.consumers(node.outputs[0])
+        needs_digits = any(causes.get(reader.name) == Cause.LOST_DIGITS.value for reader in readers)
+        return node.op in ops.MATRIX and causes[node.name] in _OF_RANGE and not needs_digits
+
     typings = [item.usual_typing(options.typing) for item in prepared.converter.behaviour.releases]
-    holds_matrices = any(prepared.flow.nodes[name].op in ops.MATRIX for name in pins)
-    costly = holds_matrices or "weak" in (options.typing, *typings)
-    # A check that builds from the plan may know only its pins.
-    by_itself = costly and "{plan}" not in (options.check or "")
-    return bool(pins) and {"rescale": True, "auto": by_itself, "pins": False}[options.repair]
+    nodes = (prepared.flow.nodes[name] for name in causes)
+    return "weak" in (options.typing, *typings) or any(map(could_be_freed, nodes))
 
 
 def is_gain(study: Study, before: Pins, after: Pins) -> bool:
@@ -112,7 +123,7 @@ def _same(original: Case, rescaled: Case, exact: bool) -> bool:
 def advice(study: Study, repair: Repair) -> list[str]:
     """Where `auto` has pinned. It solves for one sample and runs nothing, so it is a forecast."""
     origins = [finding for finding in repair.findings if not finding.warning]
-    of_range = set(repair.causes.values()) <= {cause.value for cause in _OF_RANGE}
+    of_range = set(repair.causes.values()) <= _OF_RANGE
     if study.session.options.repair != "auto" or not (origins and repair.causes and of_range):
         return []
     rescaling, _ = _solve(study, [study.telling_case().sample], frozenset(repair.causes))
