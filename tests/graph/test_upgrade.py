@@ -76,3 +76,11 @@ def test_an_input_with_a_default_stays_an_input(emulated):
     assert {t.name: numpy_helper.to_array(t) for t in mixed.graph.initializer}["gain"] == 2
     for feeds in ({"x": x}, {"x": x, "gain": np.array(500, np.float32)}):
         assert error(in_onnxruntime(mixed, feeds)[0], in_onnxruntime(model, feeds)[0]) < 0.01
+
+
+def test_a_scan_of_opset_8_is_not_upgraded(cli):
+    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+        y = Scan<num_scan_inputs = 1, body = step (float[2] sum, float[2] next) => (float[2] more) {
+            more = Add(sum, next) }>("", start, x) }"""
+    save(text, opset=8)
+    cli("run", "model.onnx", "--bf16", "--backend=emulate").refused("Scan", "later opset")

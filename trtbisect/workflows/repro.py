@@ -171,7 +171,8 @@ class _Repro:
             if not self._anonymize:
                 yield version, None
             elif found := anonymized(version, structural, self._session.options.seed, shows_fault):
-                yield found
+                synthetic, kept = found
+                yield synthetic if version is small else shrink(synthetic, shows_fault), kept
         if self._anonymize:
             self.summary = "A fault could not be kept without real values, so it was not written."
 

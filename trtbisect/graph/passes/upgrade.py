@@ -76,6 +76,11 @@ class _Mender:
     def _rewritten(self, node: Node) -> Iterator[Node]:
         if node.domain:
             yield node
+        elif self._opset < 9 and node.op == "Scan":
+            raise InputError(
+                f"The Scan {node.name!r} has the batch axis of opset 8, which an upgrade would "
+                "lose. Export the model with a later opset."
+            )
         elif self._opset < 7 and node.attribute("broadcast") and "axis" in node.attributes:
             plain = {key: value for key, value in node.attributes.items() if key != "axis"}
             yield from self._aligned(replace(node, attributes=plain), node.attribute("axis"))
