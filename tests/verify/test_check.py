@@ -206,3 +206,27 @@ def test_repro_gives_each_fault_of_the_check_its_own_piece(cli):
         ("one", 1),
         ("two", 1),
     ]
+
+
+def evaluate_with(runtime):
+    """A user's script, which compares the candidate with the original."""
+    Path("evaluate.py").write_text(f"""import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+import numpy as np, onnx
+from tests.graphs import error, in_onnxruntime, {runtime} as run
+feeds = dict(np.load("inputs.npz"))
+(wanted,), (got,) = in_onnxruntime("model.onnx", feeds), run(onnx.load(sys.argv[1]), feeds)
+sys.exit(int(not error(got, wanted) < 1e6))""")
+    return f"--check={sys.executable} evaluate.py {{model}}"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "verdict"), [("in_onnxruntime", "fixed"), ("in_true_fp16", "clean")]
+)
+def test_only_a_check_that_can_fail_overrules_the_emulator(runtime, verdict, zoo, cli):
+    zoo("offset_logits")
+    flags = ("model.onnx", "--inputs=inputs.npz", evaluate_with(runtime), "--json")
+    report = cli("run", *flags).json
+    assert report["verdict"] == verdict
+    assert ("has not shown" in " ".join(report["notes"])) == (verdict == "fixed")
+    assert cli("compare", *flags).json["ok"] == (verdict == "clean")

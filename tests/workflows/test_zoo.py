@@ -117,3 +117,19 @@ def test_bf16_lacks_the_digits(zoo, emulated):
     case = zoo("large_coordinates")
     report = emulated("--inputs", "inputs.npz", "--bf16")
     assert set(case.origins) <= set(report["pinned"])
+
+
+@pytest.mark.parametrize("name", ["two_faults", "inside_loop", "large_constant"])
+def test_a_mixed_model_is_judged_as_it_is_typed(name, zoo, emulated, cli):
+    zoo(name)
+    pinned = emulated("--inputs=inputs.npz")["pinned"]
+    flags = ("--inputs=inputs.npz", "--backend=emulate", "--json")
+    report = cli("compare", "model.trtbisect/mixed.onnx", *flags).json
+    assert (report["ok"], report["pinned"]) == (True, pinned)
+    assert cli("sweep", "model.trtbisect/mixed.onnx", "--batches=2", *flags).json["ok"]
+
+
+def test_a_badly_typed_model_fails(zoo, emulated):
+    zoo("layer_norm_overflow")
+    trtbisect.apply("model.onnx", trtbisect.Plan(Options().precision), "half.onnx")
+    assert not trtbisect.compare("half.onnx", Options(backend="emulate", inputs="inputs.npz")).ok

@@ -9,6 +9,19 @@ from trtbisect.core.results import BackendInfo, Result, SamplesInfo
 from trtbisect.core.score import Score
 
 
+class Obstacle(Label):
+    UNSUPPORTED_OPERATOR = "unsupported_operator"
+    UNSUPPORTED_ATTRIBUTE = "unsupported_attribute"
+    UNSUPPORTED_TYPE = "unsupported_type"
+    NARROWED_TYPE = "narrowed_type"
+    OPSET = "opset"
+    PROFILE = "profile"
+    MEMORY = "memory"
+    BOARD = "board"
+    CLAMPED_WEIGHT = "clamped_weight"
+    UNKNOWN = "unknown"
+
+
 class Status(Label):
     """From best to worst. Only `fail` changes the exit code."""
 

@@ -8,14 +8,14 @@ from onnx import TensorProto, numpy_helper
 from trtbisect.core.arrays import Array
 from trtbisect.core.errors import listed
 from trtbisect.core.findings import Finding
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.graph import ops
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
 from trtbisect.platforms.tensorrt import first_with
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 
 _INT32 = np.iinfo(np.int32)
 _TAKE_UINT8 = {"Cast", "CastLike", "Identity", *ops.SHAPE_READERS}

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from trtbisect.checkup import cuda
 from trtbisect.core.arrays import Array, Shape
 from trtbisect.core.findings import Finding
-from trtbisect.core.precheck_results import Check, MemoryEstimate, Status
+from trtbisect.core.precheck_results import Check, MemoryEstimate, Obstacle, Status
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.graph.model import FLOAT, Model
 from trtbisect.graph.weights import stored_bytes
 from trtbisect.platforms.boards import GIB, Board
 from trtbisect.platforms.tables import dotted
 from trtbisect.platforms.targets import Target, jetpacks, tensorrt_name
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 from trtbisect.runtime.shapes import known_shape
 from trtbisect.samples.flags import trtexec_shapes
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from trtbisect.core.arrays import Extent, chunks
 from trtbisect.core.findings import Finding, figure
-from trtbisect.core.precheck_results import ClampedWeight, Status
+from trtbisect.core.precheck_results import ClampedWeight, Obstacle, Status
 from trtbisect.core.precision import Precision
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.lowering import find_lowering, with_wide_statistics
@@ -12,7 +12,7 @@ from trtbisect.platforms.boards import Board
 from trtbisect.platforms.tables import Version
 from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
 from trtbisect.platforms.tensorrt import TensorRT, first_with
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 
 _FIRST_SM_WITH_BF16 = (8, 0)
 _SMALLEST_MASK = 1e9

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from trtbisect.core.findings import Finding
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.core.rounding import PRECISIONS
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.quirks import quirk
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name
 from trtbisect.platforms.tensorrt import Behaviour, Effect
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 
 _REMEDY = "Build the model that `trtbisect run` writes for this target, which avoids that."
 

@@ -4,21 +4,8 @@ from collections.abc import Iterable
 
 from trtbisect.core.findings import Finding
 from trtbisect.core.label import Label
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.graph.model import Node
-
-
-class Obstacle(Label):
-    UNSUPPORTED_OPERATOR = "unsupported_operator"
-    UNSUPPORTED_ATTRIBUTE = "unsupported_attribute"
-    UNSUPPORTED_TYPE = "unsupported_type"
-    NARROWED_TYPE = "narrowed_type"
-    OPSET = "opset"
-    PROFILE = "profile"
-    MEMORY = "memory"
-    BOARD = "board"
-    CLAMPED_WEIGHT = "clamped_weight"
-    UNKNOWN = "unknown"
 
 
 def obstacle(

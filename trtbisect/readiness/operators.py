@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from trtbisect.core.findings import Finding
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Model, Node
 from trtbisect.graph.wire import nested_graphs, parse_lazily
@@ -16,7 +16,7 @@ from trtbisect.platforms.targets import Target, tensorrt_name, upgrade_advice
 from trtbisect.platforms.tensorrt import first_with
 from trtbisect.readiness.element_types import type_findings
 from trtbisect.readiness.misreadings import misreadings
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 from trtbisect.readiness.restrictions import broken_restrictions
 
 _TRY_IT = "Try it on the target: trtexec --onnx=MODEL."

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from trtbisect.core.errors import InputError
 from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
+from trtbisect.core.precheck_results import Obstacle
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.footprint import peak_activation_bytes
 from trtbisect.graph.model import Model
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 from trtbisect.readiness.reshapes import impossible_reshapes
 from trtbisect.runtime.shapes import fixed_at
 from trtbisect.samples.inputs import Inputs, describe_inputs

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from trtbisect.core.arrays import Shape, shape_text
 from trtbisect.core.findings import Cause, Finding
+from trtbisect.core.precheck_results import Obstacle
 from trtbisect.graph.model import Model
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 from trtbisect.runtime.shapes import known_shape
 from trtbisect.samples.flags import trtexec_shapes
 

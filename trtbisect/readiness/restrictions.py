@@ -9,13 +9,13 @@ import numpy as np
 from onnx import TensorProto
 
 from trtbisect.core.findings import Finding
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.graph.flow import Flow
 from trtbisect.graph.model import Node
 from trtbisect.platforms.tables import Version, table, version
 from trtbisect.platforms.targets import tensorrt_name, upgrade_advice
 from trtbisect.platforms.tensorrt import TensorRT
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 
 Rule = Mapping[str, Any]
 

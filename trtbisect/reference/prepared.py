@@ -41,6 +41,12 @@ def typed(model: Model) -> Model:
     return with_inferred_types(with_runtime_types(model)[0])
 
 
+def _kept_in_fp32(model: Model, precision: Precision) -> frozenset[str]:
+    narrow = {name for name, kind in model.types.items() if PRECISIONS.get(kind.dtype) is precision}
+    wide = (node for node in model.graph.walk() if narrow.isdisjoint(node.inputs + node.outputs))
+    return frozenset(node.name for node in wide) if narrow else frozenset()
+
+
 class PreparedModel:
     @classmethod
     def load(
@@ -78,6 +84,8 @@ class PreparedModel:
             for name in self.inputs
             if io_types.get(name) in PRECISIONS
         }
+        self.own_pins = _kept_in_fp32(original, precision).intersection(self.converter.lowering)
+        """Where the file is partly 16-bit already: the nodes that it has in fp32."""
         self._note_existing_precisions(original)
 
     def _analyse(self, model: Model, io_types: Mapping[str, int]) -> list[Node]:
@@ -153,7 +161,8 @@ class PreparedModel:
         if any(kind.dtype in PRECISIONS for kind in original.types.values()):
             self.notes.append(
                 "The model is already partly 16-bit. The reference is the same graph widened to "
-                "fp32, and the type of every node was chosen afresh."
+                "fp32, so what its weights have lost is not measured. A repair or a plan chooses "
+                "the type of every node afresh."
             )
         if any(node.op in ops.QUANTIZERS for node in self.flow.nodes.values()):
             self.notes.append(

@@ -8,6 +8,7 @@ from pathlib import Path
 from trtbisect.core.errors import listed
 from trtbisect.core.findings import Cause, Finding, figure, span_text
 from trtbisect.core.options import Kind
+from trtbisect.core.precheck_results import Obstacle
 from trtbisect.core.results import (
     Analysis,
     InputScale,
@@ -127,7 +128,9 @@ def _verdict_text(result: RunResult) -> str:
     if result.verdict is Verdict.CLEAN:
         return f"The model holds in {precision}. No pins are needed."
     if result.verdict is Verdict.NOT_PRECISION:
-        return f"The model is wrong in fp32 too, so {precision} is not the cause."
+        refused = any(isinstance(finding.cause, Obstacle) for finding in result.findings)
+        fault = "The target refuses the model" if refused else "The model is wrong"
+        return f"{fault} in fp32 too, so {precision} is not the cause."
     if result.verdict is Verdict.UNRESOLVED:
         return "No set of pins was found that makes the model pass."
     plain = [t for t in result.trials if t.pins == 0 and t.backend == result.backend.name]

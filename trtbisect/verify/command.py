@@ -9,19 +9,22 @@ import subprocess
 from pathlib import Path
 
 from trtbisect.backends.protocol import Backend, Build, EngineFailure
-from trtbisect.core.candidate import Candidate
+from trtbisect.core.candidate import FP32, PLAIN, Candidate
 from trtbisect.core.errors import BackendError
 from trtbisect.core.files import copy_file
 from trtbisect.core.options import Options
+from trtbisect.core.precision import Precision
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo
 from trtbisect.core.score import Outcome
+from trtbisect.graph.model import Model
+from trtbisect.graph.passes.spoil import spoilt
 from trtbisect.graph.places import make_plan
 from trtbisect.graph.write import write_model
-from trtbisect.reference.prepared import PreparedModel
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.system.process import CANNOT_START, run_child
 from trtbisect.system.store import save_npz
+from trtbisect.verify.emulated import EmulatedVerifier
 from trtbisect.verify.journal import Journal, file_digest
 from trtbisect.verify.journalled import JournalledVerifier
 from trtbisect.verify.verifier import Trial, Workload
@@ -38,7 +41,7 @@ class CommandVerifier(JournalledVerifier):
     def __init__(
         self,
         backend: Backend | None,
-        prepared: PreparedModel,
+        emulator: EmulatedVerifier,
         options: Options,
         journal: Journal,
         progress: Progress,
@@ -49,29 +52,68 @@ class CommandVerifier(JournalledVerifier):
             Path(word) for word in re.findall(r"[^\s'\"=]+", command) if os.path.isfile(word)
         ]
         identity = (command, os.getcwd(), file_digest(scripts), backend and backend.identity)
-        super().__init__(prepared, options, journal, progress, identity)
+        super().__init__(emulator.prepared, options, journal, progress, identity)
         self.info = backend.info if backend else BackendInfo("check", emulated=False)
         self._backend = backend
         self._folder = scratch / "candidate"
         self._timeout = options.timeout
+        self._emulator = emulator
+        self._is_blind: bool | None = None if "{model}" in command and not backend else False
 
-    def _examine(self, candidate: Candidate, workload: Workload, keep: Path) -> Trial:
+    def check(self, candidate: Candidate, workload: Workload, attempt: int = 0) -> Trial:
+        """The command overrules the emulator only if it has shown that it can fail in 16 bits."""
+        trial = super().check(candidate, workload, attempt)
+        if trial.passed and candidate != FP32 and self._is_blind is not False:
+            emulated = self._emulator.check(candidate, workload)
+            if not emulated.passed and self._passes_anything(workload):
+                return emulated
+        return trial
+
+    def _passes_anything(self, workload: Workload) -> bool:
+        def work() -> bool:
+            model = spoilt(self.prepared.converter.convert(PLAIN))
+            with contextlib.suppress(EngineFailure):
+                return self._call(self._values(PLAIN, workload, model)).passed
+            return True
+
+        if self._is_blind is None:
+            key = self._key(PLAIN, workload, "spoilt")
+            # bf16 overflows where fp32 does, so there is no such model for it.
+            self._is_blind = self.prepared.precision is not Precision.FP16 or self._spend(
+                key, "a model that the check must fail", work
+            )
+        return self._is_blind
+
+    @property
+    def notes(self) -> list[str]:
+        blind = (
+            f"The check has not shown that it sees {self.prepared.precision} faults (onnxruntime "
+            "on a CPU computes in fp32), so the emulator had to pass too."
+        )
+        return super().notes + [blind] * bool(self._is_blind)
+
+    def _values(self, candidate: Candidate, workload: Workload, model: Model) -> dict[str, object]:
+        """Writes the files that the placeholders name."""
         prepared, folder, sample = self.prepared, self._folder, workload.cases[-1].sample
         shutil.rmtree(folder, ignore_errors=True)
-        values = {
+        values: dict[str, object] = {
             "model": folder / "mixed.onnx",
             "plan": folder / "plan.json",
             "inputs": folder / "inputs.npz",
             "batch": sample.batch or 1,
             "shapes": trtexec_shapes(sample.shapes),
         }
-        write_model(prepared.converter.convert(candidate), folder / "mixed.onnx")
+        write_model(model, folder / "mixed.onnx")
         if "{inputs}" in self._command:
             save_npz(folder / "inputs.npz", sample.load())
         causes = dict.fromkeys(prepared.converter.in_fp32(candidate), "")
         make_plan(prepared.flow, prepared.precision, causes, prepared.rescaling).save(
             folder / "plan.json"
         )
+        return values
+
+    def _examine(self, candidate: Candidate, workload: Workload, keep: Path) -> Trial:
+        values = self._values(candidate, workload, self.prepared.converter.convert(candidate))
         with contextlib.ExitStack() as stack:
             file = None
             if self._backend:

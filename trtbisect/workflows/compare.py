@@ -17,7 +17,6 @@ from trtbisect.core.score import Outcome
 from trtbisect.diagnose.layers import emulated_readings, layer_table
 from trtbisect.diagnose.lockstep import Reading
 from trtbisect.diagnose.on_engine import VANISHES, attribute, fp32_faults
-from trtbisect.graph.places import pins_of
 from trtbisect.reference.evidence import blame, one_per_origin
 from trtbisect.report.tables import csv_text
 from trtbisect.report.text import error_text, plural
@@ -46,6 +45,7 @@ def compare(
     """Compare `model` with its reference: plain, under `plan`, or as the engine `load_engine`."""
     options, progress = options or Options(), progress or Progress()
     flags = {"plan": plan, "loadEngine": load_engine, "csv": csv, "out": out}
+    planned = plan is not None
     plan, plan_files = Plan.given(plan or Plan(options.precision))
     options, notes = options.for_plan(plan.precision)
     engine = existing_file(Path(load_engine).expanduser(), "engine") if load_engine else None
@@ -55,7 +55,7 @@ def compare(
             session = given.rescaled(plan.rescaling)
             folder = OutFolder.for_model(session.source.stem, out, session.protected, REPORTS)
             folder.check_beside(csv)
-            candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
+            candidate = session.candidate(plan if planned else None)
             builders = find_builders(session)
             if engine and (builders.backend is None or options.check):
                 raise InputError(

@@ -12,7 +12,7 @@ from trtbisect.core.errors import InputError, listed
 from trtbisect.core.findings import Cause, Finding
 from trtbisect.core.options import Options
 from trtbisect.core.plan import NO_PINS
-from trtbisect.core.precheck_results import Status
+from trtbisect.core.precheck_results import Obstacle, Status
 from trtbisect.core.progress import Progress
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
@@ -21,7 +21,7 @@ from trtbisect.graph.infer import checker_complaint, with_inferred_types
 from trtbisect.graph.model import Model
 from trtbisect.graph.read import Reader
 from trtbisect.readiness.element_types import beyond_int32
-from trtbisect.readiness.obstacles import Obstacle, obstacle
+from trtbisect.readiness.obstacles import obstacle
 from trtbisect.readiness.profile import Corner
 from trtbisect.reference.shape_faults import BakedBatch
 from trtbisect.report.text import error_text

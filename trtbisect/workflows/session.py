@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trtbisect.core.candidate import Candidate
 from trtbisect.core.errors import InputError, TrtbisectError
 from trtbisect.core.files import scratch_folder
 from trtbisect.core.findings import Finding
 from trtbisect.core.options import Options
+from trtbisect.core.plan import Plan
 from trtbisect.core.progress import Progress
 from trtbisect.core.rescaling import Rescaling
 from trtbisect.core.results import BackendInfo, SamplesInfo
 from trtbisect.core.score import Score
 from trtbisect.diagnose.source_map import with_sources
+from trtbisect.graph.places import pins_of
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.platforms.targets import Target, resolve_target
 from trtbisect.reference.prepared import PreparedModel
@@ -116,6 +119,11 @@ class Session:
             return self
         prepared = self.prepared.rescaled(rescaling)
         return replace(self, prepared=prepared, emulator=EmulatedVerifier(prepared, self.options))
+
+    def candidate(self, plan: Plan | None) -> Candidate:
+        """With no plan, a model is judged as it is typed."""
+        prepared = self.prepared
+        return Candidate.pinning(pins_of(plan, prepared.flow) if plan else prepared.own_pins)
 
     def supplied_samples(self) -> SampleSet | None:
         collector = self.collector

@@ -15,7 +15,6 @@ from trtbisect.core.results import Cell, SweepResult, Verdict
 from trtbisect.core.score import Score
 from trtbisect.diagnose.layers import layer_table
 from trtbisect.diagnose.pattern import describe
-from trtbisect.graph.places import pins_of
 from trtbisect.reference.evidence import one_per_origin
 from trtbisect.report.tables import csv_text, junit_text
 from trtbisect.report.text import plural
@@ -56,12 +55,13 @@ def sweep(
     sizes = None if batches is None else parse_sizes(batches, "--batches")
     flags = {"batches": sizes and ",".join(map(str, sizes)), "profile": profiles, "axis": axes}
     more = {"fix": fix, "plan": plan, "csv": csv, "junit": junit, "out": out}
+    planned = plan is not None
     plan, plan_files = Plan.given(plan or Plan(options.precision))
     options, notes = options.for_plan(plan.precision)
     try:
         with open_session(model, options, progress, protected=plan_files) as given:
             session = given.rescaled(plan.rescaling)
-            candidate = Candidate.pinning(pins_of(plan, session.prepared.flow))
+            candidate = session.candidate(plan if planned else None)
             builders = find_builders(session)
             extras = bool(builders.backend or session.target)
             names = delivered_names(extras, session.source.exported) if fix else REPORTS

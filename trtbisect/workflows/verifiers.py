@@ -84,7 +84,7 @@ def _for_target(session: Session) -> Builders:
 def open_verifier(session: Session, builders: Builders, journal: Journal) -> Verifier:
     shared = (session.options, journal, session.progress)
     if session.options.check:
-        return CommandVerifier(builders.backend, session.prepared, *shared, session.store.folder)
+        return CommandVerifier(builders.backend, session.emulator, *shared, session.store.folder)
     if builders.backend:
         return EngineVerifier(builders.backend, session.emulator, *shared)
     return session.emulator
