@@ -299,8 +299,7 @@ def test_the_changes_are_described():
         "d": -4,
         "bias": -4,
     }
-    assert changes.in_users_scale("b", 1.0) == 16
-    assert changes.original_name("square_scaled") == "square"
+    assert changes.exponents["b"] == -4
     assert [(m.node, m.value, m.exponent) for m in changes.multipliers] == [("d_rescale", "d", 4)]
     assert changes.multipliers_of("square") == changes.multipliers
     nearest_first = [(c.name, c.exponent, c.node) for c in changes.constants_of("square")]

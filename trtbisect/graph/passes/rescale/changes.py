@@ -41,14 +41,6 @@ class Changes:
         """Whether fp32 gives the same bits. After a shifted Log it agrees only to its rounding."""
         return not self.shifted_logs
 
-    def original_name(self, value: str) -> str:
-        """Values keep their names, but for an added Mul's result and a constant's second copy."""
-        return self._originals.get(value, value)
-
-    def in_users_scale(self, value: str, magnitude: float) -> float:
-        """A magnitude that was measured on this value of the rescaled model."""
-        return magnitude * 2.0 ** -self.exponents.get(value, 0)
-
     def least_headroom(
         self, ranges: Ranges, precision: Precision, pins: Collection[str] = ()
     ) -> tuple[float, str] | None:
