@@ -28,7 +28,6 @@ class Changes:
         rewrite = Rewrite(flow.model, rescaling)
         self._flow = flow
         self._entries = {entry.node: entry for entry in rescaling.nodes}
-        self._originals = rewrite.originals
         self.exponents: dict[str, int] = rewrite.exponents
         """Of each scaled value and constant, by its name in the rescaled model."""
         self.multipliers: list[Multiplier] = rewrite.multipliers
