@@ -158,7 +158,7 @@ def test_a_threshold_gives_data_dependent_shapes_and_is_clean(emulated):
     assert emulated("--shapes=x:8x8")["verdict"] == "clean"
 
 
-def test_an_empty_selection_is_no_evidence(emulated):
+def test_an_empty_selection_is_no_evidence(pinning):
     text = """g (float[N, 8] x) => (int64[2, ?] places) {
         tiny = Constant<value = float {1e-5}>()
         quiet = Mul(x, tiny)
@@ -169,7 +169,7 @@ def test_an_empty_selection_is_no_evidence(emulated):
         hits = Greater(scores, limit)
         places = NonZero(hits) }"""
     save(text)
-    assert origins(emulated()) == ["square"]
+    assert origins(pinning()) == ["square"]
 
 
 def test_integer_positions_must_be_exact(emulated):
@@ -241,14 +241,14 @@ def test_scan_axes_and_directions_match_onnxruntime(emulated):
     assert_same_in_fp32(model, {"x": noise(2, 5, 8)})
 
 
-def test_sequences_and_onnxruntime_operators_pass_through(emulated):
+def test_sequences_and_onnxruntime_operators_pass_through(pinning):
     text = f"""g (float[N, 8] data) => (float[N, 8] y) {{
         smooth = com.microsoft.Gelu(data)
         parts = SplitToSequence<axis = 1>(smooth)
         x = ConcatFromSequence<axis = 1>(parts)
         {LOUD_NORM} y = Relu(normed) }}"""
     model = save(text, domains=', "com.microsoft" : 1')
-    assert origins(emulated()) == ["square"]
+    assert origins(pinning()) == ["square"]
     assert_same_in_fp32(model, {"data": noise(2, 8)})
 
 

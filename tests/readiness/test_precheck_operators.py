@@ -147,7 +147,7 @@ def test_top_k_has_a_limit(check, k, expected):
     values, _ = net.multi_op("TopK", "top", net.input("x", (1, 5000)), [k], outputs=2)
     net.output("y", values, (1, k))
     save(net)
-    assert check("10.3", UNIT_INPUTS) == expected
+    assert check("10.3", "--role=x:features", "--val-range=[-4,4]") == expected
 
 
 def test_a_bias_behind_an_identity_must_be_folded_for_8_2(check):
