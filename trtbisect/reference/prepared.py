@@ -11,6 +11,7 @@ import onnx
 
 from trtbisect.core.arrays import Extent
 from trtbisect.core.errors import InputError, listed
+from trtbisect.core.plan import Plan
 from trtbisect.core.precision import Precision
 from trtbisect.core.rescaling import NO_RESCALING, Rescaling
 from trtbisect.core.rounding import DTYPES, PRECISIONS
@@ -23,6 +24,7 @@ from trtbisect.graph.passes.convert import Converter
 from trtbisect.graph.passes.normalize import normalized, without_dead_nodes
 from trtbisect.graph.passes.rescale import Changes, rescaled
 from trtbisect.graph.passes.upgrade import upgraded
+from trtbisect.graph.places import make_plan
 from trtbisect.graph.read import Reader, read_model
 from trtbisect.graph.weights import check_supported
 from trtbisect.judge.tensors import judged_tensors
@@ -121,6 +123,10 @@ class PreparedModel:
         other._analyse(model, self.converter.io_types)
         other.converter.aim(self.converter.behaviour)
         return other
+
+    def plan(self, causes: Mapping[str, str]) -> Plan:
+        """With these pins, and the scales that they count on."""
+        return make_plan(self.flow, self.precision, causes, self.rescaling)
 
     def _with_usable_opset(self, model: Model) -> Model:
         opset = model.opsets.get("", _FIRST_OPSET_WITH_BF16_CONV)

@@ -19,7 +19,6 @@ from trtbisect.core.results import BackendInfo
 from trtbisect.core.score import Outcome
 from trtbisect.graph.model import Model
 from trtbisect.graph.passes.spoil import spoilt
-from trtbisect.graph.places import make_plan
 from trtbisect.graph.write import write_model
 from trtbisect.samples.flags import trtexec_shapes
 from trtbisect.system.process import CANNOT_START, run_child
@@ -107,9 +106,7 @@ class CommandVerifier(JournalledVerifier):
         if "{inputs}" in self._command:
             save_npz(folder / "inputs.npz", sample.load())
         causes = dict.fromkeys(prepared.converter.in_fp32(candidate), "")
-        make_plan(prepared.flow, prepared.precision, causes, prepared.rescaling).save(
-            folder / "plan.json"
-        )
+        prepared.plan(causes).save(folder / "plan.json")
         return values
 
     def _examine(self, candidate: Candidate, workload: Workload, keep: Path) -> Trial:

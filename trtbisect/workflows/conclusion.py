@@ -118,9 +118,8 @@ def _by_rescaling(
     ):
         return None
     repair = Confirmation(planner, verifier, workloads, session.options.repeat).of(proposal)
-    if repair.candidate in (None, FP32):
+    if repair.candidate is None or repair.candidate == FP32:
         return None
-    assert repair.candidate is not None
     destination = replace(destination, builders=builders)
     delivered = deliver(session, repair.candidate, repair.causes, verifier, workloads, destination)
     summary, findings = rescaling.described(

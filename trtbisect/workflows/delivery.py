@@ -11,7 +11,6 @@ from trtbisect.core.errors import BackendError
 from trtbisect.core.files import copy_file
 from trtbisect.graph.infer import checker_complaint
 from trtbisect.graph.passes.convert import Converter
-from trtbisect.graph.places import make_plan
 from trtbisect.graph.read import read_model
 from trtbisect.graph.write import write_model
 from trtbisect.reference.cases import Case
@@ -63,9 +62,7 @@ def deliver(
             f"In strict emulation the mixed model fails although {verifier.title} passes, so "
             "another GPU or TensorRT may fail. `--backend emulate` gives pins that hold there too."
         )
-    make_plan(session.prepared.flow, converter.precision, causes, session.prepared.rescaling).save(
-        folder.staging / PLAN
-    )
+    session.prepared.plan(causes).save(folder.staging / PLAN)
     if session.source.exported:
         write_model(destination.original.convert(FP32), folder.staging / EXPORTED)
     if builders.prover:
